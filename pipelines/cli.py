@@ -1,0 +1,94 @@
+"""The `fp8gate` command. Only the chosen command's module is imported, so `--help` answers at once."""
+
+import argparse
+import contextlib
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from fp8gate import __version__
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.files import write_json
+from fp8gate.validation.findings import Report, Verdict
+
+COMMANDS = {
+    "run": "judge FP8 against BF16: conformance, convergence, stability and throughput",
+    "gate": "exit by the recorded verdict for a commit",
+    "ui": "open the recorded runs in MLflow",
+    "compare": "judge parity and stability from existing training logs",
+    "inspect": "show what is read from one training log, with its spikes and divergence",
+    "check-gemm": "check your own block-scaled FP8 GEMM",
+    "check-linear": "check your own FP8 linear layer",
+    "selftest": "inject known faults and show which check catches each",
+    "bench": "measure FP8 kernels on this GPU",
+}
+EXIT_CODES = "exit codes: 0 pass, 1 fail, 2 could not judge, 3 inconclusive or no evidence"
+INTERRUPTED = 130
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CannotJudge(f"{message} (see `{self.prog} --help`)")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line; `args.run(args)` then gives a report, or None if the command judges nothing."""
+    listing = "\n".join(f"  {name:<14}{summary}" for name, summary in COMMANDS.items())
+    top = Parser(
+        prog="fp8gate",
+        usage="fp8gate COMMAND [ARGUMENTS]",
+        description=f"Is FP8 training correct, convergent, stable and faster?\n\ncommands:\n{listing}",
+        epilog=EXIT_CODES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=f"fp8gate {__version__}")
+    top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    name = top.parse_args(argv[:1]).command
+    command = importlib.import_module(f"fp8gate.pipelines.commands.{name.replace('-', '_')}")
+    parser = Parser(prog=f"fp8gate {name}", description=COMMANDS[name], epilog=EXIT_CODES, allow_abbrev=False)
+    command.add_arguments(parser)
+    if name != "ui":
+        parser.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    parser.set_defaults(run=command.run, json=None)
+    return parser.parse_intermixed_args(argv[1:])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    destination = None
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        if args.json:
+            # An earlier report at this path must not outlive a command that is killed.
+            write_json(args.json, Report([], ["the command did not finish"]).to_json())
+            destination = args.json
+        report = args.run(args)
+        if report is None:
+            return 0
+        if destination:
+            write_json(destination, report.to_json())
+        return int(report.verdict.exit_code)
+    except KeyboardInterrupt:
+        print("fp8gate: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except Exception as error:
+        # Left to Python, a crash would exit with 1, which means that a check failed.
+        return _refuse(error, destination)
+
+
+def _refuse(error: Exception, destination: Path | None) -> int:
+    if os.environ.get("FP8GATE_DEBUG"):
+        traceback.print_exception(error)
+    if isinstance(error, CannotJudge | OSError):
+        cause = str(error)
+    else:
+        cause = f"{type(error).__name__}: {error} (FP8GATE_DEBUG=1 shows the traceback)"
+    cause = " ".join(cause.split())
+    print(f"fp8gate: {cause}", file=sys.stderr)
+    if destination:
+        with contextlib.suppress(OSError):
+            write_json(destination, Report([], [cause]).to_json())
+    return Verdict.ERROR.exit_code

@@ -1,0 +1,1 @@
+"""Findings, statistics, detectors and log readers. Nothing here imports torch."""

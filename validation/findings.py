@@ -1,0 +1,96 @@
+"""Findings, and the one rule that turns them into a verdict."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from enum import StrEnum
+from typing import Any, Self
+
+from fp8gate.validation.errors import CannotJudge
+
+REPORT_SCHEMA = 1
+
+
+class Status(StrEnum):
+    """From best to worst."""
+
+    PASS = "pass"
+    WARN = "warn"
+    SKIPPED = "skipped"
+    INCONCLUSIVE = "inconclusive"
+    FAIL = "fail"
+
+
+class Verdict(StrEnum):
+    """In the order of their exit codes."""
+
+    PASS = "pass"
+    FAIL = "fail"
+    ERROR = "error"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_code(self) -> int:
+        return list(Verdict).index(self)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The outcome of one check on one subject, usually a recipe."""
+
+    stage: str
+    check: str
+    subject: str
+    status: Status
+    message: str
+    """What, where, and what to do."""
+    value: float | None = None
+    limit: float | None = None
+    required: bool = True
+    """If false, being skipped or inconclusive does not hold back a pass. A failure always counts."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        return cls(**known | {"status": Status(stored["status"])})
+
+
+def worst(findings: Iterable[Finding]) -> Status:
+    """The worst status; no findings at all count as skipped."""
+    return max((finding.status for finding in findings), key=list(Status).index, default=Status.SKIPPED)
+
+
+def failed(findings: Iterable[Finding]) -> bool:
+    return worst(findings) is Status.FAIL
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a command found. `errors` are crashes; `extra` holds the command's own top-level JSON keys."""
+
+    findings: list[Finding]
+    errors: list[str] = field(default_factory=list)
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Verdict:
+        """Fails closed: a pass needs at least one required check, and all of them passed or warned."""
+        if failed(self.findings):
+            return Verdict.FAIL
+        if self.errors:
+            return Verdict.ERROR
+        if worst(finding for finding in self.findings if finding.required) in (Status.PASS, Status.WARN):
+            return Verdict.PASS
+        return Verdict.INCONCLUSIVE
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [asdict(finding) for finding in self.findings]
+        head = {"schema": REPORT_SCHEMA, "verdict": self.verdict, "findings": findings, "errors": self.errors}
+        return head | {key: value for key, value in self.extra.items() if key not in head}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        if stored.get("schema") != REPORT_SCHEMA:
+            raise CannotJudge(f"this report has schema {stored.get('schema')!r}; upgrade fp8gate to read it")
+        extra = {key: value for key, value in stored.items() if key not in ("schema", "verdict", "findings", "errors")}
+        return cls([Finding.from_json(each) for each in stored["findings"]], list(stored["errors"]), extra)

@@ -1,0 +1,41 @@
+"""The reference quantiser: plain torch, any device, any recipe."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8gate.kernels.blocks import block_amax, times_grid
+from fp8gate.kernels.formats import decode, encode, format_named, format_of
+from fp8gate.kernels.recipes import Recipe
+from fp8gate.kernels.scales import FLOAT32_LARGEST, scale_for
+
+
+@dataclass(frozen=True, eq=False)
+class Quantised:
+    """A GEMM operand: FP8 `data[rows, K]` and its float32 grid, with `value = data * descale`."""
+
+    data: Tensor
+    descale: Tensor
+
+    def dequantise(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Exact in float64."""
+        values = decode(self.data.view(torch.uint8), format_of(self.data).name)
+        return times_grid(values.to(dtype), self.descale.to(dtype))
+
+    def transposed(self) -> "Quantised":
+        """The same values. Only for square blocks is that what quantising the transpose gives."""
+        return Quantised(self.data.T, self.descale.T)
+
+
+def quantise(x: Tensor, recipe: Recipe, role: str, scale: Tensor | None = None) -> Quantised:
+    """Cast `x[rows, K]` as the recipe says for its role. Delayed scaling passes its `scale[1, 1]`."""
+    x = x.detach().float()
+    if scale is None:
+        scale = scale_for(block_amax(x, recipe.block(role)), recipe, role)
+        scaled = times_grid(x, scale)
+    else:
+        # A stale scale can push a finite value past float32; it must still saturate.
+        scaled = torch.where(x.isinf(), x, (x * scale).clamp_(-FLOAT32_LARGEST, FLOAT32_LARGEST))
+    target = format_named(recipe.format(role))
+    return Quantised(encode(scaled, target.name).view(target.dtype), scale.reciprocal())

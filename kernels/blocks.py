@@ -25,6 +25,11 @@ def _side(length: int, blocks: int) -> int:
     return side
 
 
+def amax(x: Tensor) -> Tensor:
+    """The largest magnitude as a float32 scalar: 0 for an empty tensor, NaN if it holds one."""
+    return x.detach().abs().amax().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
+
+
 def block_amax(x: Tensor, block: tuple[int, int]) -> Tensor:
     """Each block's largest magnitude as float32; NaN if it holds one."""
     if x.numel() == 0:

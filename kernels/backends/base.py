@@ -1,0 +1,133 @@
+"""What every backend offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fp8gate.kernels.accumulators import Accumulation
+from fp8gate.kernels.quantise import Quantised
+from fp8gate.kernels.recipes import Recipe
+
+CUBLAS_PROMOTION = 128
+"""Products between moves of the sum to FP32 in cuBLAS's default mode, as measured on Hopper."""
+PRIMING_TOKENS = 128
+"""The fewest that every backend accepts."""
+
+
+class Unsupported(ValueError):
+    """This backend cannot run this recipe here. The message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class DelayedState:
+    """Live views of one tensor's delayed scaling: the next cast's scale, and the amaxes with the newest last."""
+
+    scale: Tensor
+    history: Tensor
+
+
+class Backend(ABC):
+    """Runs one recipe on one device. The constructor raises `Unsupported` if it cannot."""
+
+    name: ClassVar[str]
+    emulated = False
+    """Whether the GEMMs run without FP8 hardware."""
+    multiple = 1
+    """A layer's widths and its token count must divide by this."""
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.recipe = recipe
+        """With any choice that the library makes for itself, such as an amax floor, filled in."""
+        self.device = device
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (emulated)" if self.emulated and self.name != "emulated" else self.name
+
+    @abstractmethod
+    def quantise(self, x: Tensor, role: str, scale: Tensor | None = None) -> Quantised:
+        """The backend's own cast of `x[rows, K]`. Delayed scaling passes its `scale[1, 1]`."""
+
+    @abstractmethod
+    def linear(self, master: nn.Linear) -> nn.Module:
+        """An FP8 layer that trains the very parameters of `master`."""
+
+    def accumulation(self, gemm: str) -> Accumulation:
+        """How this GEMM's products are declared to be summed."""
+        if self.emulated:
+            return Accumulation()
+        capability = torch.cuda.get_device_capability(self.device)
+        model = "cdna3" if torch.version.hip else {8: "ada", 9: "hopper"}.get(capability[0], "blackwell")
+        return Accumulation(model, None if self.recipe.fast_accumulation(gemm) else CUBLAS_PROMOTION)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Enter this once around each forward pass of the whole model."""
+        return nullcontext()
+
+    def delayed_state(self, layer: nn.Module) -> dict[str, DelayedState]:
+        """By role; empty unless the recipe is delayed."""
+        return {}
+
+    def prime(self, amaxes: Mapping[nn.Module, tuple[float, float]]) -> None:
+        """Show each layer its input's and its gradient's amax, so that its first real step is not run at scale 1.
+
+        The layers learn them as they learn any amax, from a pass whose gradients are thrown away.
+        """
+        if not (self.recipe.history and amaxes):
+            return
+        # FP32 masters run under BF16 autocast on a GPU, which would round the amaxes of a CPU's FP32 tensors.
+        on_gpu = self.device.type == "cuda"
+        dtype = torch.bfloat16 if on_gpu else torch.float32
+        inputs, outputs, gradients = [], [], []
+        with torch.enable_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=on_gpu), self.autocast():
+            for layer, (input_amax, gradient_amax) in amaxes.items():
+                shape = (PRIMING_TOKENS, layer.get_parameter("weight").shape[1])
+                inputs.append(torch.full(shape, input_amax, dtype=dtype, device=self.device, requires_grad=True))
+                outputs.append(layer(inputs[-1]))
+                gradients.append(torch.full_like(outputs[-1], gradient_amax))
+        torch.autograd.grad(outputs, inputs, gradients)
+
+    @contextmanager
+    def evaluating(self, layers: Iterable[nn.Module]) -> Iterator[None]:
+        """Forward passes in here leave no trace in the layers' delayed scaling."""
+        live = [
+            each for layer in layers for state in self.delayed_state(layer).values() for each in vars(state).values()
+        ]
+        saved = [each.clone() for each in live]
+        try:
+            yield
+        finally:
+            for tensor, before in zip(live, saved, strict=True):
+                tensor.copy_(before)
+
+    def close(self) -> None:  # noqa: B027
+        """Drop what the library keeps of this backend's layers. They must not be used afterwards."""
+
+
+def require_fp8_hardware(backend: str, recipe: Recipe, device: torch.device) -> None:
+    if device.type != "cuda":
+        raise Unsupported(f"backend {backend} needs a GPU with FP8 tensor cores; use backend=emulated on a CPU")
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        flavour = {"gfx942": "fnuz", "gfx950": "ocp"}.get(card.gcnArchName.split(":")[0])
+    else:
+        flavour = "ocp" if (card.major, card.minor) >= (8, 9) else None
+    if flavour is None:
+        raise Unsupported(f"backend {backend} needs FP8 tensor cores, which {card.name} lacks; use backend=emulated")
+    if flavour != recipe.flavour:
+        raise Unsupported(f"{card.name} has no {recipe.flavour} formats; use flavour={flavour} or backend=emulated")
+
+
+def require_match(backend: str, recipe: Recipe, nearest: Recipe) -> None:
+    """Refuse a recipe that differs from the nearest one that the library implements."""
+    ours, theirs = vars(recipe), vars(replace(nearest, name=recipe.name))
+    if differences := [f"{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
+        raise Unsupported(
+            f"backend {backend} cannot run {recipe.name}: its nearest recipe, {nearest.name}, has "
+            f"{', '.join(differences)}; use backend=emulated"
+        )

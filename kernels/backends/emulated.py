@@ -1,0 +1,34 @@
+"""Any recipe on any device: real FP8 codes, multiplied in FP32."""
+
+import torch
+from torch import Tensor, nn
+
+from fp8gate.kernels.backends.base import Backend, DelayedState
+from fp8gate.kernels.linear import Linear
+from fp8gate.kernels.quantise import Quantised, quantise
+from fp8gate.kernels.recipes import ROLES
+
+
+class Emulated(Backend):
+    name = "emulated"
+    emulated = True
+
+    def quantise(self, x: Tensor, role: str, scale: Tensor | None = None) -> Quantised:
+        return quantise(x, self.recipe, role, scale)
+
+    def quantise_both(self, x: Tensor, role: str, scale: Tensor | None = None) -> tuple[Quantised, Quantised]:
+        cast = self.quantise(x, role, scale)
+        rows, k = self.recipe.block(role)
+        return cast, cast.transposed() if rows == k else self.quantise(x.T, role, scale)
+
+    def multiply(self, a: Quantised, b: Quantised, gemm: str) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            return (a.dequantise() @ b.dequantise().T).bfloat16()
+
+    def linear(self, master: nn.Linear) -> nn.Module:
+        return Linear(master, self)
+
+    def delayed_state(self, layer: nn.Module) -> dict[str, DelayedState]:
+        if not (isinstance(layer, Linear) and layer.delayed):
+            return {}
+        return {role: DelayedState(layer.delayed.scale[i], layer.delayed.history[i]) for i, role in enumerate(ROLES)}

@@ -1,0 +1,56 @@
+"""fp8gate's layer on FP8 tensor cores."""
+
+import torch
+from torch import Tensor
+
+from fp8gate.kernels.accumulators import Accumulation
+from fp8gate.kernels.backends.base import Unsupported, require_fp8_hardware
+from fp8gate.kernels.backends.emulated import Emulated
+from fp8gate.kernels.gemm import block_scaled_mm, promotion_interval
+from fp8gate.kernels.quantise import Quantised
+from fp8gate.kernels.recipes import WHOLE, Recipe
+
+BLOCK = 128
+
+
+class Native(Emulated):
+    name = "native"
+    emulated = False
+    multiple = 16
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        super().__init__(recipe, device)
+        require_fp8_hardware(self.name, recipe, device)
+        blocks = (recipe.block_rows, recipe.weight_block_rows, recipe.block_k)
+        if recipe.forward_format == "e5m2":
+            raise Unsupported(f"backend native cannot run {recipe.name}: its GEMMs take E5M2 for gradients only")
+        if blocks in ((1, BLOCK, BLOCK), (1, 1, BLOCK)):
+            if torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
+                raise Unsupported(f"backend native runs {recipe.name} on Hopper only; use backend=te or emulated")
+            self.multiple = BLOCK
+        elif blocks not in ((WHOLE, WHOLE, WHOLE), (1, 1, WHOLE)):
+            raise Unsupported(
+                f"backend native has no GEMM for the blocks of {recipe.name}; "
+                "use backend=emulated, or backend=te for mxfp8 on Blackwell"
+            )
+
+    def accumulation(self, gemm: str) -> Accumulation:
+        if self.recipe.block_k:
+            return Accumulation("hopper", promotion_interval(self.recipe.block_k))
+        return super().accumulation(gemm)
+
+    def multiply(self, a: Quantised, b: Quantised, gemm: str) -> Tensor:
+        if self.recipe.block_k:
+            return block_scaled_mm(a.data, a.descale, b.data, b.descale)
+        return torch._scaled_mm(
+            _k_major(a.data),
+            _k_major(b.data).T,
+            a.descale.reshape(-1).view(-1, 1),
+            b.descale.reshape(-1).view(1, -1),
+            out_dtype=torch.bfloat16,
+            use_fast_accum=self.recipe.fast_accumulation(gemm),
+        )
+
+
+def _k_major(data: Tensor) -> Tensor:
+    return data.view(torch.uint8).contiguous().view(data.dtype)

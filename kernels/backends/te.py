@@ -1,0 +1,118 @@
+"""Transformer Engine's own modules, quantisers and recipes."""
+
+import importlib
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8gate.kernels.backends.base import Backend, DelayedState, Unsupported, require_fp8_hardware, require_match
+from fp8gate.kernels.formats import decode_e8m0, format_named
+from fp8gate.kernels.quantise import Quantised
+from fp8gate.kernels.recipes import RECIPES, Recipe
+
+SLOTS = {"input": ("scaling_fwd", 0), "weight": ("scaling_fwd", 1), "gradient": ("scaling_bwd", 0)}
+"""Where a `te.Linear` keeps each role's state."""
+
+
+class TransformerEngine(Backend):
+    name = "te"
+    multiple = 16
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        super().__init__(recipe, device)
+        require_fp8_hardware(self.name, recipe, device)
+        try:
+            self._te = importlib.import_module("transformer_engine.pytorch")
+        except Exception as error:  # A mismatched build raises OSError, RuntimeError or AssertionError.
+            raise Unsupported(f"backend te needs a working Transformer Engine (the `te` extra): {error}") from error
+        nearest = _nearest(recipe)
+        require_match(self.name, recipe, nearest)
+        self._kind = nearest.name
+        check = {"blockwise": "is_fp8_block_scaling_available", "mxfp8": "is_mxfp8_available"}
+        available, reason = getattr(self._te, check.get(self._kind, "is_fp8_available"))(return_reason=True)
+        if not available:
+            raise Unsupported(f"backend te cannot run {recipe.name} on this GPU: {reason} Use backend=emulated.")
+        self.multiple = recipe.block_k or self.multiple
+        self._recipe = _translate(nearest)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = self._te.autocast(enabled=True, recipe=self._recipe)
+        return context
+
+    def linear(self, master: nn.Linear) -> nn.Module:
+        layer: nn.Module = self._te.Linear(
+            master.in_features,
+            master.out_features,
+            bias=master.bias is not None,
+            device=master.weight.device,
+            params_dtype=master.weight.dtype,
+            # The default initialiser would draw from the run's random stream.
+            init_method=lambda weight: None,
+        )
+        layer.weight = master.weight
+        if master.bias is not None:
+            layer.bias = master.bias
+        return layer
+
+    def quantise(self, x: Tensor, role: str, scale: Tensor | None = None) -> Quantised:
+        x = x.detach().contiguous()
+        dtype = format_named(self.recipe.format(role)).dtype
+        cast = self._quantiser(role, scale)(x)
+        if self.recipe.per_tensor:
+            return Quantised(cast._data.view(dtype), cast._scale_inv.clone().view(1, 1))
+        rows, k = self.recipe.block(role)
+        grid = cast._rowwise_scale_inv
+        if self._kind == "mxfp8":
+            grid = decode_e8m0(grid.view(torch.uint8))
+        elif rows == 1:
+            grid = grid.T
+        # TE pads its grids.
+        return Quantised(cast._rowwise_data.view(dtype), grid[: -(-x.shape[0] // rows), : -(-x.shape[1] // k)])
+
+    def _quantiser(self, role: str, scale: Tensor | None) -> Any:
+        """The quantiser that TE builds from its recipe for this role."""
+        key, slot = SLOTS[role]
+        mode, count = ("forward", 3) if key == "scaling_fwd" else ("backward", 2)
+        if self.recipe.history and scale is None:
+            raise ValueError("a delayed cast needs its scale")
+        state = self._te.quantization.RecipeState.create(self._recipe, mode=mode, num_quantizers=count)
+        if scale is not None:
+            state.scale[slot] = scale.reshape(())
+        return state.make_quantizers()[slot]
+
+    def delayed_state(self, layer: nn.Module) -> dict[str, DelayedState]:
+        meta = getattr(layer, "fp8_meta", {})
+        if not self.recipe.history or "scaling_fwd" not in meta:
+            return {}
+        return {
+            role: DelayedState(meta[key].scale[slot], meta[key].amax_history[:, slot])
+            for role, (key, slot) in SLOTS.items()
+        }
+
+    def close(self) -> None:
+        # TE keeps every delayed layer's state for the life of the process, and updates all of it at each step.
+        self._te.quantization.FP8GlobalStateManager.reset()
+
+
+def _nearest(recipe: Recipe) -> Recipe:
+    """The closest recipe that TE's recipe classes can express."""
+    if recipe.history:
+        nearest = replace(RECIPES["delayed"], history=recipe.history, margin=recipe.margin)
+    elif recipe.scale_rule.startswith("mx_"):
+        nearest = RECIPES["mxfp8"]
+    else:
+        nearest = RECIPES["blockwise" if recipe.block_k else "tensorwise"]
+    return replace(nearest, flavour=recipe.flavour, gradient_format=recipe.gradient_format)
+
+
+def _translate(recipe: Recipe) -> Any:
+    from transformer_engine.common import recipe as te
+
+    formats = te.Format.HYBRID if recipe.gradient_format == "e5m2" else te.Format.E4M3
+    if recipe.history:
+        return te.DelayedScaling(fp8_format=formats, amax_history_len=recipe.history, margin=recipe.margin)
+    kind = {"tensorwise": te.Float8CurrentScaling, "blockwise": te.Float8BlockScaling, "mxfp8": te.MXFP8BlockScaling}
+    return kind[recipe.name](fp8_format=formats)

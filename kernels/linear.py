@@ -1,0 +1,114 @@
+"""The FP8 linear layer, and the BF16 layer that it is compared with."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fp8gate.kernels.blocks import amax
+from fp8gate.kernels.delayed import DelayedScales
+from fp8gate.kernels.quantise import Quantised
+from fp8gate.kernels.recipes import Recipe
+
+
+class Kernels(Protocol):
+    """What a layer needs of its backend."""
+
+    recipe: Recipe
+
+    def quantise(self, x: Tensor, role: str, scale: Tensor | None = None) -> Quantised: ...
+
+    def quantise_both(self, x: Tensor, role: str, scale: Tensor | None = None) -> tuple[Quantised, Quantised]:
+        """`x` and its transpose, each quantised along its own last axis."""
+
+    def multiply(self, a: Quantised, b: Quantised, gemm: str) -> Tensor:
+        """`a @ b.T` as BF16."""
+
+
+class SharedLinear(nn.Module):
+    """A stand-in for a linear layer that trains the very same parameters."""
+
+    def __init__(self, master: nn.Linear) -> None:
+        super().__init__()
+        self.out_features, self.in_features = master.weight.shape
+        self.weight = master.weight
+        self.bias: nn.Parameter | None = master.bias
+
+
+class Linear(SharedLinear):
+    """Runs fprop, dgrad and wgrad in FP8, over the master's high-precision weights.
+
+    Delayed scales advance in the backward pass. So an evaluation or a recomputed forward pass changes nothing.
+    """
+
+    def __init__(self, master: nn.Linear, kernels: Kernels) -> None:
+        super().__init__(master)
+        self.kernels = kernels
+        self.delayed = DelayedScales(kernels.recipe, master.weight.device) if kernels.recipe.history else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        rows = x.reshape(-1, self.in_features)
+        scales = self.delayed.current() if self.delayed else {}
+        y: Tensor
+        if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
+            y = _Fp8Gemms.apply(rows, self.weight, self, scales)
+        else:
+            cast_rows = self.kernels.quantise(rows, "input", scales.get("input"))
+            cast_weight = self.kernels.quantise(self.weight, "weight", scales.get("weight"))
+            y = self.kernels.multiply(cast_rows, cast_weight, "fprop").to(x.dtype)
+            if self.delayed and self.training and torch.is_grad_enabled():
+                # A frozen layer has no backward pass in which to advance.
+                self.delayed.push(torch.stack([amax(rows), amax(self.weight), self.delayed.scale.new_zeros(())]))
+        y = y.view(*x.shape[:-1], self.out_features)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class _Fp8Gemms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Linear, scales: dict[str, Tensor]) -> Tensor:
+        cast_x, x_by_token = layer.kernels.quantise_both(x, "input", scales.get("input"))
+        cast_weight, weight_by_output = layer.kernels.quantise_both(weight, "weight", scales.get("weight"))
+        amaxes = torch.stack([amax(x), amax(weight)]) if layer.delayed else None
+        ctx.save_for_backward(
+            x_by_token.data, x_by_token.descale, weight_by_output.data, weight_by_output.descale, amaxes
+        )
+        ctx.layer, ctx.gradient_scale = layer, scales.get("gradient")
+        return layer.kernels.multiply(cast_x, cast_weight, "fprop").to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        layer: Linear = ctx.layer
+        x_data, x_descale, weight_data, weight_descale, amaxes = ctx.saved_tensors
+        cast_dy, dy_by_token = layer.kernels.quantise_both(dy, "gradient", ctx.gradient_scale)
+        dx = dweight = None
+        if ctx.needs_input_grad[0]:
+            dx = layer.kernels.multiply(cast_dy, Quantised(weight_data, weight_descale), "dgrad")
+        if ctx.needs_input_grad[1]:
+            dweight = layer.kernels.multiply(dy_by_token, Quantised(x_data, x_descale), "wgrad")
+        if layer.delayed:
+            layer.delayed.push(torch.cat([amaxes, amax(dy)[None]]))
+        return dx, dweight, None, None
+
+
+class RoundedLinear(SharedLinear):
+    """BF16 arithmetic for a CPU: operands and results rounded to BF16, sums in FP32.
+
+    That is what a GPU's BF16 GEMM computes, and many times faster than CPU autocast without BF16 instructions.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else _Round.apply(self.bias)
+        y: Tensor = _Round.apply(nn.functional.linear(_Round.apply(x), _Round.apply(self.weight), bias))
+        return y
+
+
+class _Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.bfloat16().float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.bfloat16().float()

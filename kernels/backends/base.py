@@ -1,13 +1,14 @@
 """What every backend offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.quantise import Quantised
@@ -39,6 +40,8 @@ class Backend(ABC):
     """Whether the GEMMs run without FP8 hardware."""
     multiple = 1
     """A layer's widths and its token count must divide by this."""
+    rounds_input = True
+    """Whether autocast rounds a layer's FP32 input to BF16 before it is quantised."""
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.recipe = recipe
@@ -68,6 +71,10 @@ class Backend(ABC):
     def autocast(self) -> AbstractContextManager[object]:
         """Enter this once around each forward pass of the whole model."""
         return nullcontext()
+
+    def checkpoint(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `forward` so that its activations are recomputed in the backward pass."""
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     def delayed_state(self, layer: nn.Module) -> dict[str, DelayedState]:
         """By role; empty unless the recipe is delayed."""

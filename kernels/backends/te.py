@@ -1,6 +1,7 @@
 """Transformer Engine's own modules, quantisers and recipes."""
 
 import importlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ SLOTS = {"input": ("scaling_fwd", 0), "weight": ("scaling_fwd", 1), "gradient": 
 class TransformerEngine(Backend):
     name = "te"
     multiple = 16
+    rounds_input = False
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         super().__init__(recipe, device)
@@ -41,6 +43,10 @@ class TransformerEngine(Backend):
     def autocast(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self._te.autocast(enabled=True, recipe=self._recipe)
         return context
+
+    def checkpoint(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # torch's own checkpoint would recompute outside TE's autocast, in BF16.
+        return self._te.checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     def linear(self, master: nn.Linear) -> nn.Module:
         layer: nn.Module = self._te.Linear(

@@ -1,0 +1,38 @@
+defaults:
+  - _self_
+  - recipe: [delayed, tensorwise, rowwise, blockwise, mxfp8]
+  - backend: auto
+  - engine: torch
+  - model: tiny
+  - data: python
+  - profile: smoke
+  # The file given to --config, which wins over the profile and loses to the command line.
+  - user_file
+
+stages: [conformance, convergence, stability, throughput]
+flavour: ocp
+device: auto
+workers: null
+
+layers:
+  include: ["*"]
+  exclude: ["*head", "*router", "*embed*"]
+
+train:
+  learning_rate_warmup: 0.1
+  weight_decay: 0.1
+  gradient_clip: 1.0
+  bf16_warmup: 0.02
+  accumulation: 1
+  recompute: false
+
+parity:
+  seeds: null
+  looks: [3, 5, 8]
+  least_progress: 20
+
+stability:
+  long_steps: 0
+
+throughput:
+  least_speedup: null

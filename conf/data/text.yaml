@@ -1,0 +1,3 @@
+# Your text: a file or a folder, as bytes.
+kind: text
+path: null

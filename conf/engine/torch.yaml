@@ -1,0 +1,3 @@
+# fp8gate's own training loop, on one device.
+kind: torch
+ranks: 1

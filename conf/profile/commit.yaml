@@ -1,0 +1,24 @@
+# @package _global_
+defaults:
+  - override /model: small
+
+profile: commit
+recipes: [delayed, tensorwise, blockwise]
+
+train:
+  steps: 500
+  batch_size: 32
+  sequence_length: 256
+  learning_rate: 3.0e-4
+  evaluations: 4
+  evaluation_batches: 16
+
+parity:
+  margin: 0.5
+
+probes:
+  interval: 250
+
+throughput:
+  rounds: 9
+  steps: 5

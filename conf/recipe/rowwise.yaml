@@ -1,0 +1,12 @@
+# torchao's rowwise.
+rowwise:
+  forward_format: e4m3
+  gradient_format: e4m3
+  block_rows: 1
+  weight_block_rows: 1
+  block_k: 0
+  scale_rule: pow2
+  amax_floor: 1.0e-12
+  history: 0
+  margin: 0
+  fast_fprop: true

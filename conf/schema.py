@@ -1,0 +1,192 @@
+"""The type and range of every setting. The values are in the YAML files beside this one."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from fp8gate.kernels.recipes import Recipe
+
+Stage = Literal["conformance", "convergence", "stability", "throughput"]
+
+MOST_STEPS = 10**8
+MOST_PAIRS = 1000
+
+
+def within(section: object, **ranges: tuple[float, float]) -> None:
+    """Refuse a field outside its closed range; NaN is outside any."""
+    for key, (least, most) in ranges.items():
+        value = getattr(section, key)
+        if value is not None and not least <= value <= most:
+            raise ValueError(f"{key} must be between {least:,} and {most:,}, got {value}")
+
+
+def distinct(section: object, *keys: str) -> None:
+    for key in keys:
+        values = getattr(section, key)
+        if values is not None and (not values or len(set(values)) < len(values)):
+            raise ValueError(f"{key} must list at least one entry and none twice, got {list(values)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaConfig:
+    kind: Literal["llama"]
+    layers: int
+    width: int
+    heads: int
+    ffn_width: int
+
+    def __post_init__(self) -> None:
+        within(self, layers=(1, 1024), width=(2, 65536), heads=(1, 1024), ffn_width=(1, 262144))
+        if self.width % (2 * self.heads):
+            raise ValueError(f"width {self.width} must divide into {self.heads} heads of even size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    kind: Literal["python", "text"]
+    path: str | None
+
+    def __post_init__(self) -> None:
+        if self.kind == "text" and not self.path:
+            raise ValueError("data=text needs data.path=FILE_OR_FOLDER")
+        if self.kind == "python" and self.path:
+            raise ValueError("path is not read by the embedded corpus; add data=text")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    kind: Literal["torch"]
+    ranks: int
+
+    def __post_init__(self) -> None:
+        if self.ranks != 1:
+            raise ValueError(f"ranks must be 1 for engine=torch, got {self.ranks}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    steps: int
+    batch_size: int
+    sequence_length: int
+    learning_rate: float
+    learning_rate_warmup: float
+    """The share of the steps over which the rate rises. It then falls linearly to zero."""
+    weight_decay: float
+    gradient_clip: float
+    bf16_warmup: float
+    """The share of the steps that a candidate runs in BF16, rounded up."""
+    accumulation: int
+    recompute: bool
+    evaluations: int
+    evaluation_batches: int
+
+    def __post_init__(self) -> None:
+        within(self, steps=(2, MOST_STEPS), batch_size=(1, 65536), sequence_length=(2, 2**20))
+        within(self, learning_rate=(1e-12, 10), learning_rate_warmup=(0, 1), weight_decay=(0, 10))
+        within(self, gradient_clip=(1e-6, 1e12), bf16_warmup=(0, 0.5), accumulation=(1, self.batch_size))
+        within(self, evaluations=(1, 10000), evaluation_batches=(1, 10000))
+        if self.batch_size % self.accumulation:
+            raise ValueError(f"batch_size {self.batch_size} must divide by accumulation {self.accumulation}")
+
+    @property
+    def bf16_steps(self) -> int:
+        return min(math.ceil(round(self.bf16_warmup * self.steps, 9)), self.steps - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayersConfig:
+    """Which linear layers run in FP8, by shell patterns on their names."""
+
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParityConfig:
+    margin: float
+    looks: tuple[int, ...]
+    """The counts of pairs at which the verdict may be settled."""
+    seeds: tuple[int, ...] | None
+    """In order of use; 0, 1, 2 and so on if unset."""
+    least_progress: float
+    """By how many percent the baseline's held-out loss must fall for parity to mean anything."""
+
+    def __post_init__(self) -> None:
+        within(self, margin=(0.0001, 25), least_progress=(0, 100))
+        distinct(self, "looks", "seeds")
+        if list(self.looks) != sorted(self.looks) or not 1 <= self.looks[0] <= self.looks[-1] <= MOST_PAIRS:
+            raise ValueError(f"looks must rise, from 1 to at most {MOST_PAIRS} pairs, got {list(self.looks)}")
+        if not all(0 <= seed < 2**32 for seed in self.seeds or ()):
+            raise ValueError(f"seeds must be between 0 and 2^32 - 1, got {list(self.seeds or ())}")
+
+    @property
+    def planned_seeds(self) -> tuple[int, ...]:
+        return (self.seeds or tuple(range(self.looks[-1])))[: self.looks[-1]]
+
+    @property
+    def planned_looks(self) -> tuple[int, ...]:
+        """With fewer seeds than the last look needs, the last look is at all of them."""
+        count = len(self.planned_seeds)
+        return (*(look for look in self.looks if look < count), count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbesConfig:
+    interval: int
+    """Steps between looks inside the model, besides the first FP8 step and the last."""
+
+    def __post_init__(self) -> None:
+        within(self, interval=(1, MOST_STEPS))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StabilityConfig:
+    long_steps: int
+    """The length of one more pair of runs; 0 for none."""
+
+    def __post_init__(self) -> None:
+        within(self, long_steps=(0 if self.long_steps == 0 else 2, MOST_STEPS))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThroughputConfig:
+    rounds: int
+    steps: int
+    least_speedup: float | None
+    """If set, FP8 on real hardware fails below this multiple of BF16's speed."""
+
+    def __post_init__(self) -> None:
+        within(self, rounds=(3, 10000), steps=(1, 10000), least_speedup=(0.01, 100))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    profile: str
+    stages: tuple[Stage, ...]
+    recipes: tuple[str, ...]
+    recipe: dict[str, Recipe]
+    """The definition of every recipe that `recipes` may name."""
+    flavour: Literal["ocp", "fnuz"]
+    backend: str
+    device: Literal["auto", "cpu", "cuda"]
+    workers: int | None
+    """How many arms run at once; if unset, one per CPU core up to 8, or one on a GPU."""
+    engine: EngineConfig
+    model: LlamaConfig
+    data: DataConfig
+    layers: LayersConfig
+    train: TrainConfig
+    parity: ParityConfig
+    probes: ProbesConfig
+    stability: StabilityConfig
+    throughput: ThroughputConfig
+
+    def __post_init__(self) -> None:
+        distinct(self, "stages", "recipes")
+        within(self, workers=(1, 256))
+        for name in self.recipes:
+            if name not in self.recipe:
+                raise ValueError(f"unknown recipe {name!r}; choose from {', '.join(self.recipe)}")
+
+    def with_steps(self, steps: int) -> "Config":
+        return replace(self, train=replace(self.train, steps=steps))

@@ -1,0 +1,139 @@
+"""From a command line and the user's file to a checked, frozen config."""
+
+import difflib
+import json
+import re
+import threading
+import warnings
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import TypeAdapter, ValidationError
+
+from fp8gate.conf.schema import Config
+from fp8gate.validation.errors import CannotJudge
+
+T = TypeVar("T")
+
+GROUPS = ("profile", "backend", "engine", "model", "data")
+RECIPE_NAME = re.compile(r"(?!bf16$)[A-Za-z][\w-]{0,63}", re.ASCII)
+"""Recipe names become parts of file names and MLflow keys."""
+_hydra_is_global = threading.Lock()
+
+
+def load_config(overrides: Sequence[str] = (), file: Path | None = None) -> Config:
+    """Overrides win over the file, and the file over the profile."""
+    own = read_yaml(file) if file else {}
+    chosen = _choose_groups(own, overrides)
+    try:
+        settings = _compose([*chosen, *overrides], own)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise CannotJudge(_explain(error, chosen)) from error
+    return from_settings(settings)
+
+
+def from_settings(settings: dict[str, Any]) -> Config:
+    definitions = settings.get("recipe")
+    for name, fields in definitions.items() if isinstance(definitions, dict) else ():
+        if not (RECIPE_NAME.fullmatch(str(name)) and isinstance(fields, dict)):
+            raise CannotJudge(f"recipe.{name} must be a mapping, named with letters, digits, - and _, and not bf16")
+        if fields.setdefault("flavour", settings["flavour"]) != settings["flavour"]:
+            raise CannotJudge(f"recipe.{name}.flavour cannot differ from the run's; set flavour={fields['flavour']}")
+        fields["name"] = name
+    return checked(Config, settings)
+
+
+def checked(schema: type[T], settings: dict[str, Any]) -> T:
+    """Build the dataclass, or name the first setting that does not fit it."""
+    try:
+        # Through JSON, strict mode takes a list for a tuple and still refuses `true` for a number.
+        return TypeAdapter(schema).validate_json(json.dumps(settings, default=str), strict=True, extra="forbid")
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = ".".join(str(part) for part in error["loc"] if isinstance(part, str))
+        if error["type"] == "unexpected_keyword_argument":
+            raise CannotJudge(f"unknown key {key!r}") from errors
+        if error["type"] == "missing":
+            raise CannotJudge(f"{key} is not set") from errors
+        if error["type"] == "value_error":
+            raise CannotJudge(f"{key}: {error['ctx']['error']}".removeprefix(": ")) from errors
+        expected = error["msg"].replace("Input should be", "must be").replace("a valid array", "a list, as in [a,b]")
+        raise CannotJudge(f"{key} {expected}, got {error['input']!r}") from errors
+
+
+def read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            loaded = OmegaConf.load(stream)
+    except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise CannotJudge(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
+    if not isinstance(loaded, DictConfig):
+        raise CannotJudge(f"{file} must hold a mapping of settings, not a list")
+    return _plain(loaded, resolve=False)
+
+
+def options(group: str) -> list[str]:
+    files = (resources.files("fp8gate.conf") / group).iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+
+
+def _choose_groups(own: dict[str, Any], overrides: Sequence[str]) -> list[str]:
+    """Take the file's choices of group out of it, as overrides, unless the command line makes its own."""
+    given = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals and not key.startswith("~"):
+            raise CannotJudge(f"expected KEY=VALUE, got {override!r}; write lists without spaces, as in recipes=[a,b]")
+        given[key] = value.strip("'\"")
+    chosen = {}
+    for group in GROUPS:
+        section = own.get(group)
+        if isinstance(section, str):
+            chosen[group] = own.pop(group)
+        elif isinstance(section, dict) and "kind" in section:
+            if group in given and given[group] != section["kind"]:
+                del own[group]
+            elif section["kind"] in options(group):
+                chosen[group] = section["kind"]
+        name = given.get(group, chosen.get(group))
+        if name is not None and name not in options(group):
+            raise CannotJudge(f"unknown {group} {name!r}; choose from {', '.join(options(group))}")
+    return [f"{group}={name}" for group, name in chosen.items() if group not in given]
+
+
+def _compose(overrides: list[str], own: dict[str, Any]) -> dict[str, Any]:
+    for reserved in ("defaults", "hydra"):
+        if reserved in own:
+            raise CannotJudge(f"the config file cannot set {reserved}; choose groups with keys, as in `profile: commit`")
+    with _hydra_is_global, warnings.catch_warnings(action="ignore"):
+        ConfigStore.instance().store("user_file", own, package="_global_")
+        with initialize_config_module("fp8gate.conf", version_base="1.3"):
+            return _plain(compose("config", overrides), resolve=True)
+
+
+def _plain(config: DictConfig, *, resolve: bool) -> dict[str, Any]:
+    container = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+    assert isinstance(container, dict)
+    return {str(key): value for key, value in container.items()}
+
+
+def _explain(error: Exception, chosen: list[str]) -> str:
+    if unknown := re.search(r"Could not override '([^']+)'\.\s+To append", str(error)):
+        close = difflib.get_close_matches(unknown[1], _keys(_compose(chosen, {})), n=1)
+        return f"unknown key {unknown[1]!r}" + (f"; did you mean {close[0]}?" if close else "; see docs/settings.md")
+    first_line = str(error).strip().partition("\n")[0]
+    override = getattr(error, "override", None)
+    return f"cannot read the override {override!r}: {first_line}" if override else f"bad setting: {first_line}"
+
+
+def _keys(settings: dict[str, Any], prefix: str = "") -> list[str]:
+    nested = [_keys(value, f"{prefix}{key}.") for key, value in settings.items() if isinstance(value, dict)]
+    return [prefix + key for key in settings] + [key for keys in nested for key in keys]

@@ -1,0 +1,89 @@
+"""A Llama-style decoder: RMSNorm, rotary attention and SwiGLU, with an FP32 residual stream."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fp8gate.conf.schema import LlamaConfig
+
+INITIAL_SD = 0.02
+NORM_EPSILON = 1e-5
+ROTARY_BASE = 10_000
+
+
+class Llama(nn.Module):
+    def __init__(self, config: LlamaConfig, vocabulary: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, config.width)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = nn.RMSNorm(config.width, NORM_EPSILON)
+        self.head = nn.Linear(config.width, vocabulary, bias=False)
+        self.head_width = config.width // config.heads
+        for name, weight in self.named_parameters():
+            if weight.ndim == 2:
+                writes_residual = name.endswith(("out.weight", "down.weight"))
+                nn.init.normal_(weight, std=INITIAL_SD / math.sqrt(2 * config.layers if writes_residual else 1))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Logits `[batch, length, vocabulary]`."""
+        x = self.embedding(tokens)
+        rotation = _rotation(tokens.shape[1], self.head_width, tokens.device)
+        for block in self.blocks:
+            x = block(x, rotation)
+        logits: Tensor = self.head(self.norm(x))
+        return logits
+
+
+class Block(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(config.width, NORM_EPSILON)
+        self.attention = Attention(config)
+        self.mlp_norm = nn.RMSNorm(config.width, NORM_EPSILON)
+        self.mlp = Mlp(config)
+
+    def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rotation)
+        y: Tensor = x + self.mlp(self.mlp_norm(x))
+        return y
+
+
+class Attention(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.heads = config.heads
+        self.qkv = nn.Linear(config.width, 3 * config.width, bias=False)
+        self.out = nn.Linear(config.width, config.width, bias=False)
+
+    def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        q, k, v = (each.transpose(1, 2) for each in (_rotate(q, rotation), _rotate(k, rotation), v))
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        y: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return y
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.gate_up = nn.Linear(config.width, 2 * config.ffn_width, bias=False)
+        self.down = nn.Linear(config.ffn_width, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        y: Tensor = self.down(functional.silu(gate) * up)
+        return y
+
+
+def _rotation(length: int, width: int, device: torch.device) -> Tensor:
+    """Unit complex numbers `[length, 1, width / 2]`."""
+    frequencies = ROTARY_BASE ** (-torch.arange(0, width, 2, device=device) / width)
+    angles = torch.arange(length, device=device)[:, None, None] * frequencies
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * rotation).flatten(-2).to(x.dtype)

@@ -1,0 +1,185 @@
+"""The training loop's steps: BF16 first, then FP8 if there is a backend."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from fp8gate.conf.schema import Config
+from fp8gate.kernels.backends import Backend
+from fp8gate.kernels.blocks import amax
+from fp8gate.stages.precision import Conversion, Precision
+from fp8gate.stages.workload import Workload
+
+Watcher = Callable[[], AbstractContextManager[object]]
+"""Entered around the forward and backward pass of a step's first micro-batch."""
+EVALUATION_SEED = 2**32
+"""Outside the range of the arms' seeds, so that a loss that draws noise is evaluated alike in all of them."""
+
+
+class Trainer:
+    """One arm. Its weights, batches and random numbers depend on the seed and step only, which pairs the arms."""
+
+    precision_class = Precision
+
+    def __init__(
+        self, config: Config, workload: Workload, device: torch.device, *, seed: int, backend: Backend | None
+    ) -> None:
+        self.config, self.workload, self.device, self.seed, self.backend = config, workload, device, seed, backend
+        self.steps_done = 0
+        torch.manual_seed(seed)
+        self.model = workload.model().to(device).train()
+        self.optimiser = workload.optimiser(self.model)
+        self.peak_rates = [group["lr"] for group in self.optimiser.param_groups]
+        self.precision = self.precision_class(self.model, device)
+        if config.train.recompute:
+            for block in blocks_of(self.model):
+                block.forward = functools.partial(self.recompute, block.forward)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.backend:
+            self.backend.close()
+
+    @property
+    def switch_is_due(self) -> bool:
+        return bool(self.backend and not self.precision.active and self.steps_done >= self.config.train.bf16_steps)
+
+    def switch(self, backend: Backend) -> Conversion:
+        """Go over to FP8."""
+        conversion = self.precision.convert(backend, self.config.layers)
+        if backend.recipe.history:
+            self.prime(conversion)
+        self.precision.use(conversion)
+        return conversion
+
+    def prime(self, conversion: Conversion) -> None:
+        """Fill delayed scaling's history from a BF16 pass over the coming batch.
+
+        BF16 steps record no amax, and at scale 1 small gradients underflow to zero.
+        """
+        seen: dict[str, list[list[Tensor]]] = {name: [[], []] for name in conversion.layers}
+
+        def record(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            seen[name][0].append(amax(inputs[0]))
+            if output.requires_grad:
+                output.register_hook(lambda gradient: seen[name][1].append(amax(gradient)))
+
+        hooks = [self.precision.bf16[name].register_forward_hook(functools.partial(record, name)) for name in seen]
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        with self.precision.in_bf16():
+            self.accumulate_gradients()
+        for hook in hooks:
+            hook.remove()
+        for buffer, before in buffers:
+            buffer.copy_(before)
+        largest = {name: [max(map(float, each), default=0.0) for each in both] for name, both in seen.items()}
+        conversion.backend.prime({conversion.layers[name]: (x, dy) for name, (x, dy) in largest.items()})
+
+    def step(self, watcher: Watcher = nullcontext) -> dict[str, Tensor]:
+        """One update. The loss and gradient norm stay on the device, so that nothing waits for them."""
+        if self.backend and self.switch_is_due:
+            self.switch(self.backend)
+        loss = self.accumulate_gradients(watcher)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.config.train.gradient_clip)
+        for group, peak in zip(self.optimiser.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * self.schedule()
+        self.optimiser.step()
+        self.steps_done += 1
+        return {"train/loss": loss, "train/gradient_norm": norm}
+
+    def schedule(self) -> float:
+        """The share of the peak learning rate for the coming step."""
+        steps = self.config.train.steps
+        rising = max(1, round(self.config.train.learning_rate_warmup * steps))
+        return max(0.0, min((self.steps_done + 1) / rising, (steps - self.steps_done) / (steps - rising + 1)))
+
+    def accumulate_gradients(self, watcher: Watcher = nullcontext) -> Tensor:
+        """Leave the coming step's gradients on the parameters, and return its loss."""
+        self.model.zero_grad()
+        self._reseed(self.seed, self.steps_done)
+        batch, parts = self.batch(), self.config.train.accumulation
+        total = torch.zeros((), device=self.device)
+        for index in range(parts):
+            with watcher() if index == 0 else nullcontext():
+                loss = self.loss(_part(batch, index, parts)) / parts
+                loss.backward()
+            total += loss.detach()
+        return total
+
+    def batch(self) -> Any:
+        return self._on_device(self.workload.batches.train(self.seed, self.steps_done))
+
+    def loss(self, batch: Any) -> Tensor:
+        with self.precision.autocast():
+            return self.workload.loss(self.model, batch)
+
+    def recompute(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if self.precision.active:
+            return self.precision.active.backend.checkpoint(forward, *args, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    def evaluate(self) -> float:
+        """The held-out loss in the precision now in use."""
+        self._reseed(EVALUATION_SEED, 0)
+        with self.evaluating():
+            losses = [self.loss(self._on_device(batch)) for batch in self.workload.batches.held_out()]
+        return float(torch.stack(losses).double().mean())
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Forward passes in here change nothing."""
+        active = self.precision.active
+        self.model.eval()
+        try:
+            with torch.no_grad(), active.backend.evaluating(active.layers.values()) if active else nullcontext():
+                yield
+        finally:
+            self.model.train()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps_done": self.steps_done,
+            "in_fp8": self.precision.active is not None,
+            "model": self.model.state_dict(),
+            "optimiser": self.optimiser.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.backend and state["in_fp8"]:
+            self.precision.use(self.precision.convert(self.backend, self.config.layers))
+        self.model.load_state_dict(state["model"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        self.steps_done = state["steps_done"]
+
+    def _on_device(self, batch: Any) -> Any:
+        if self.device.type == "cpu":
+            return batch
+        return tree_map_only(Tensor, lambda each: each.to(self.device, non_blocking=True), batch)
+
+    def _reseed(self, seed: int, step: int) -> None:
+        """Not through `torch.manual_seed`, which records a stack trace for each kind of absent device."""
+        mixed = int(np.random.SeedSequence([seed, step]).generate_state(1)[0])
+        torch.default_generator.manual_seed(mixed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(mixed)
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The repeated blocks: the children of the list that holds the most parameters."""
+    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+    return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=[]))
+
+
+def _part(batch: Any, index: int, parts: int) -> Any:
+    return batch if parts == 1 else tree_map_only(Tensor, lambda each: each.chunk(parts)[index], batch)

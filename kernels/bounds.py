@@ -36,6 +36,8 @@ NARROW_WALK = 3.0
 """In last places of the products' 2-norm, per square root of the run length: ten times the typical error."""
 NARROW_DRIFT = 2.0
 """The same for the result, which the running sum approaches: three times the error if it stood there throughout."""
+GAIN_NOISE = 1 / 3
+"""Share of an element's narrow bound that counts as its noise in the gain: about six standard deviations."""
 ORDER_ALLOWANCE = 1.5
 """Times the model's own loss: room for a kernel that visits K in another order."""
 FLUSHED = 2.0**-126
@@ -126,7 +128,7 @@ def measure(output: Tensor, a: Quantised, b: Quantised, accumulation: Accumulati
     sums = [signal.square().sum(), (signal * error).sum(), error.square().sum(), steady.abs().sum(), random.norm()]
     energy, along, noise, steady_sum, random_sum, excess = torch.stack([*sums, ratio.max()]).tolist()
     shift = along / energy if energy else 0.0
-    limit = BF16_ROUNDING + ((steady_sum + random_sum) / energy if energy else 0.0)
+    limit = BF16_ROUNDING + ((steady_sum + GAIN_NOISE * random_sum) / energy if energy else 0.0)
     if is_narrow and abs(shift) > limit:
         limit += ORDER_ALLOWANCE * max(0.0, math.copysign(1, shift) * _modelled_shift(signal, a, b, accumulation))
 

@@ -1,0 +1,120 @@
+"""What each case showed, and how many such outcomes become a few findings."""
+
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8gate.kernels.bounds import Agreement
+from fp8gate.validation.findings import Finding, Report, Status
+
+STAGE = "conformance"
+COVERAGE = "coverage"
+CRASH = "crash"
+LISTED_CASES = 6
+"""How many cases a message names. The finding's details hold them all."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    check: str
+    case: str
+    status: Status = Status.PASS
+    message: str = ""
+    value: float | None = None
+    """The error as a multiple of its bound, where there is one."""
+    replay: str = ""
+
+
+def of_agreement(check: str, case: str, agreement: Agreement, where: str) -> Outcome:
+    excess = max(agreement.excess, abs(agreement.gain - 1) / agreement.gain_limit)
+    if agreement.ok:
+        return Outcome(check, case, value=excess)
+    return Outcome(check, case, Status.FAIL, f"{where}: {agreement.describe()}", excess)
+
+
+def guarded(batches: Iterator[list[Outcome]], case: str, need: str) -> list[Outcome]:
+    """Run a case to its end or first failure. `need` is `core`, `extra` or `optional`.
+
+    The code under test may decline a case, which for a core case is inconclusive. Any other exception is a
+    crash, unless the case is optional. So is `sys.exit`, whatever its status.
+    """
+    seen: list[Outcome] = []
+    try:
+        for outcomes in batches:
+            seen += outcomes
+            if failure(outcomes):
+                break
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        if isinstance(error, NotImplementedError) or (need == "optional" and isinstance(error, Exception)):
+            seen.append(Outcome(COVERAGE, case, Status.INCONCLUSIVE if need == "core" else Status.WARN, str(error)))
+        else:
+            seen.append(Outcome(CRASH, case, Status.INCONCLUSIVE, explain(error)))
+    return seen
+
+
+def explain(error: BaseException) -> str:
+    """An exception in one line, with the place that raised it."""
+    place = "".join(f" ({Path(at.filename).name}:{at.lineno})" for at in traceback.extract_tb(error.__traceback__)[-1:])
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400] + place
+
+
+def failure(outcomes: Iterable[Outcome]) -> Outcome | None:
+    return next((each for each in outcomes if each.status is Status.FAIL), None)
+
+
+def summarise(subject: str, claims: Mapping[str, str], outcomes: Sequence[Outcome]) -> list[Finding]:
+    """One finding for each check in `claims`, which says what passing it means; then declined cases and crashes."""
+    declined = [each for each in outcomes if each.check == COVERAGE]
+    crashed = [each for each in outcomes if each.check == CRASH]
+    findings = []
+    for check, claim in claims.items():
+        if mine := [each for each in outcomes if each.check == check]:
+            findings.append(_finding(subject, check, claim, mine))
+        else:
+            why = "its cases were declined or crashed, or an earlier check failed"
+            message = f"{check} was not checked: {why}."
+            findings.append(Finding(STAGE, check, subject, Status.SKIPPED, message, required=not declined))
+    if declined:
+        core = [each for each in declined if each.status is Status.INCONCLUSIVE]
+        status, kind = (Status.INCONCLUSIVE, "core cases") if core else (Status.WARN, "cases beyond the core")
+        message = f"Declined {kind}, so nothing is known of: {_listing(core or declined)}."
+        details = {"declined": {each.case: each.message for each in declined}}
+        findings.append(Finding(STAGE, COVERAGE, subject, status, message, details=details))
+    if crashed:
+        message = f"Crashed on {_listing(crashed)}: {crashed[0].message}"
+        details = {"crashed": {each.case: each.message for each in crashed}}
+        findings.append(Finding(STAGE, CRASH, subject, Status.INCONCLUSIVE, message, details=details))
+    return findings
+
+
+def as_report(findings: Sequence[Finding]) -> Report:
+    """Findings with the crashes among them turned into errors, which give exit code 2."""
+    errors = [f"{each.subject}: {each.message}" for each in findings if each.check == CRASH]
+    return Report([each for each in findings if each.check != CRASH], errors)
+
+
+def _finding(subject: str, check: str, claim: str, outcomes: Sequence[Outcome]) -> Finding:
+    cases = len({each.case for each in outcomes})
+    worst = max(outcomes, key=lambda each: list(Status).index(each.status))
+    if worst.status is Status.PASS:
+        value = max((each.value for each in outcomes if each.value is not None), default=None)
+        margin = "" if value is None else f"; worst error {value:.2f} of its bound"
+        message = f"{claim} ({cases} case{'s' * (cases != 1)}{margin})."
+        return Finding(STAGE, check, subject, Status.PASS, message, value, None if value is None else 1.0)
+    alike = list(dict.fromkeys(each.case for each in outcomes if each.status is worst.status))
+    message = worst.message + (f"; likewise in {len(alike) - 1} more of {cases} cases." if len(alike) > 1 else ".")
+    details: dict[str, object] = {"cases": alike}
+    if worst.replay:
+        message += f" Replay it: {worst.replay}"
+        details["replay"] = worst.replay
+    limit = None if worst.value is None else 1.0
+    return Finding(STAGE, check, subject, worst.status, message, worst.value, limit, details=details)
+
+
+def _listing(outcomes: Sequence[Outcome]) -> str:
+    names = [each.case for each in outcomes]
+    more = len(names) - LISTED_CASES
+    return "; ".join(names[:LISTED_CASES]) + (f"; and {more} more" if more > 0 else "")

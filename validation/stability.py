@@ -11,10 +11,10 @@ from fp8gate.validation.curve import Curve
 from fp8gate.validation.detectors import divergence, lone_spikes
 from fp8gate.validation.findings import Finding, Status
 
-__all__ = ["check_groups", "check_pairs", "check_run", "divergence", "lone_spikes"]
+__all__ = ["check_alone", "check_groups", "check_pairs", "check_run", "divergence", "lone_spikes"]
 
 DRIFT_WARNING_PERCENT = 1.0
-"""Above the drift between any two healthy public runs of one configuration."""
+"""Pairs of healthy public GPT-2 runs drift by up to 0.64%."""
 LEAST_RUNS_TO_BLAME = 3
 """Healthy runs spike now and then, so fewer runs than this cannot put a spike down to the precision."""
 UNPAIRED_SPIKE_LEAD = 0.5
@@ -24,7 +24,12 @@ STEPS_NAMED = 5
 
 def check_run(curve: Curve, subject: str) -> list[Finding]:
     """A lone curve fails if it diverges, and warns if it spikes."""
-    return [_divergence([curve], subject), _lone_spikes([curve], [], subject)]
+    return check_alone([curve], [], subject=subject)
+
+
+def check_alone(candidates: Sequence[Curve], baselines: Sequence[Curve], *, subject: str) -> list[Finding]:
+    """Divergence and spikes, with each curve on its own steps. The baselines only show how usual spikes are."""
+    return [_divergence(candidates, subject), _lone_spikes(candidates, baselines, subject)]
 
 
 def check_pairs(pairs: Sequence[tuple[Curve, Curve]], *, subject: str, margin: float) -> list[Finding]:
@@ -47,11 +52,8 @@ def check_groups(
     candidates: Sequence[Curve], baselines: Sequence[Curve], *, subject: str, margin: float
 ) -> list[Finding]:
     """The checks of `check_pairs` for runs that are not paired. All curves have the same steps."""
-    return [
-        _divergence(candidates, subject),
-        _lone_spikes(candidates, baselines, subject),
-        _drift(candidates, baselines, subject, margin, paired=False),
-    ]
+    drift = _drift(candidates, baselines, subject, margin, paired=False)
+    return [*check_alone(candidates, baselines, subject=subject), drift]
 
 
 def _finding(check: str, subject: str, status: Status, message: str, **fields: Any) -> Finding:
@@ -146,6 +148,6 @@ def _drift(
     status = Status.PASS
     if lower > margin and late > 0:
         status, message = Status.FAIL, f"{message}; it grows by more than the margin of {margin:g}%"
-    elif drift > DRIFT_WARNING_PERCENT:
+    elif drift > DRIFT_WARNING_PERCENT and (lower == -math.inf or late > margin):
         status, message = Status.WARN, f"{message}; a longer run may end worse"
     return _finding("drift", subject, status, message, value=drift, limit=limit, details={"late_gap": late})

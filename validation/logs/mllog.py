@@ -1,0 +1,53 @@
+"""MLPerf's `:::MLLOG` lines."""
+
+import json
+from collections.abc import Collection, Sequence
+
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.logs import numbers
+from fp8gate.validation.logs.log import Note
+from fp8gate.validation.logs.recording import CUT_SHORT, Recording
+
+MARKER = ":::MLLOG"
+QUALITY = "eval_accuracy"
+"""MLPerf's name for any benchmark's quality, which for language and diffusion models is the held-out loss."""
+AXES = {"samples_count": "samples", "step_num": "step", "step": "step", "epoch_num": "epoch"}
+
+
+class Reader:
+    def __init__(self, also: Collection[str]) -> None:
+        self._recording = Recording("MLPerf mllog", also)
+        self._decode = json.JSONDecoder().raw_decode
+        self._quality: Sequence[float] | None = None
+
+    def add(self, line: str, number: int) -> None:
+        try:
+            event, _ = self._decode(line.partition(MARKER)[2].lstrip())
+            name, value, metadata = str(event["key"]), event["value"], dict(event.get("metadata") or {})
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            if not line.endswith("\n"):
+                self._recording.notes.append(CUT_SHORT)
+            elif QUALITY in line or "loss" in line:
+                raise CannotJudge(f"line {number} is not a valid mllog event: {error}") from error
+            return
+        if name == "seed":
+            self._recording.seed = self._recording.seed or str(value)
+        elif name == "run_stop" and metadata.get("status", "success") != "success":
+            self._recording.notes.append(Note(f"the run stopped with status {metadata['status']!r}"))
+        axis = next((axis for axis in AXES if axis in metadata), None)
+        if axis is None or value is None:
+            return
+        for each, cell in value.items() if isinstance(value, dict) else [(name, value)]:
+            if series := self._recording.series(each, AXES[axis], keep=each == QUALITY):
+                if each == QUALITY:
+                    self._quality = series.values
+                try:
+                    series.add_cell(numbers.parse_step(metadata[axis]), cell, "line", number)
+                except ValueError as error:
+                    series.spoil(f"line {number}: {error}")
+
+    def finish(self) -> Recording:
+        values = self._quality
+        if values is not None and not (values and values[0] < values[-1] <= 1):
+            self._recording.losses[QUALITY] = True  # A true accuracy would rise, and stay under 1.
+        return self._recording

@@ -1,0 +1,132 @@
+"""Where every reader puts the points it finds."""
+
+from array import array
+from collections import deque
+from collections.abc import Collection
+
+import numpy as np
+
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.logs import blanks, names, numbers
+from fp8gate.validation.logs.log import Log, Note
+from fp8gate.validation.logs.restarts import settle
+
+MOST_SERIES = 10_000
+MOST_POINTS = 20_000_000
+"""In one series: twenty times the steps of the longest public runs."""
+RECENT_NUMBERS = 20
+CUT_SHORT = Note("the last line is cut short and was left out")
+
+
+class Series:
+    """Points in the order they were logged."""
+
+    def __init__(self, name: str, axis: str) -> None:
+        self.name, self.axis = name, axis
+        self.steps, self.values = array("q"), array("d")
+        self.blanks = array("q")
+        """The steps of rows that should have had a value."""
+        self.recent: deque[str] = deque(maxlen=RECENT_NUMBERS)
+        self.damage: str | None = None
+        self._decimal_commas = False
+
+    def add(self, step: int, value: float) -> None:
+        if len(self.steps) >= MOST_POINTS:
+            raise CannotJudge(f"{self.name!r} has more than the limit of {MOST_POINTS:,} points")
+        self.steps.append(step)
+        self.values.append(value)
+
+    def add_cell(self, step: int, cell: object, place: str, number: int) -> bool:
+        """Add a number or its text, found in line or record `number`. Returns false for a blank."""
+        try:
+            value = float(cell)  # type: ignore[arg-type]
+            if cell is True or cell is False or (self._decimal_commas and "." in str(cell)):
+                raise ValueError
+        except (ValueError, TypeError, OverflowError):
+            if cell is None or (isinstance(cell, str) and cell.strip().lower() in numbers.BLANKS):
+                return False
+            try:
+                value = self._from_spreadsheet(str(cell))
+            except ValueError as error:
+                self.spoil(f"{place} {number}: {self.name!r} is {str(cell)[:40]!r}, {error}")
+                return True
+        if isinstance(cell, str):
+            self.recent.append(cell)
+        self.add(step, value)
+        return True
+
+    def spoil(self, reason: str) -> None:
+        """The reason is raised only if this series is used."""
+        self.damage = self.damage or reason
+
+    def _from_spreadsheet(self, text: str) -> float:
+        if not numbers.is_number(text):
+            raise ValueError("which is not a number")
+        if ("," in text) != ("." in text):
+            other = "." if "," in text else ","
+            if any(other in earlier and not ("," in earlier and "." in earlier) for earlier in self.recent):
+                raise ValueError("but other values use the other decimal mark; save them without thousands marks")
+            self._decimal_commas = "," in text
+        return numbers.parse_number(text)
+
+
+class Recording:
+    """One run while it is read. Only losses and the series named in `also` are kept, to bound time and memory."""
+
+    def __init__(self, format: str, also: Collection[str] = ()) -> None:
+        self.format = format
+        self.seed: str | None = None
+        self.notes: list[Note] = []
+        self.losses: dict[str, bool] = {}
+        """Series that the format makes losses whatever their names, each with whether it is held out."""
+        self.has_cells = False
+        """In a table, NaN may stand for an empty cell."""
+        self._also = {names.key(name) for name in also}
+        self._series: dict[str, Series | None] = {}
+
+    def series(self, name: str, axis: str = "step", *, keep: bool = False) -> Series | None:
+        """The series of that name, or None if it is not wanted."""
+        if name not in self._series:
+            if len(self._series) >= MOST_SERIES:
+                raise CannotJudge(f"it has more than the limit of {MOST_SERIES:,} series")
+            wanted = keep or name in self.losses or names.is_loss(name) or names.key(name) in self._also
+            self._series[name] = Series(name, axis) if wanted else None
+        series = self._series[name]
+        if series and series.axis != axis:
+            series.spoil(f"{name!r} is logged both by {series.axis} and by {axis}")
+        return series
+
+    def is_empty(self) -> bool:
+        return not any(series and (series.steps or series.damage) for series in self._series.values())
+
+    def seen(self) -> list[str]:
+        return list(self._series)
+
+    def finish(self, name: str) -> Log:
+        curves, axes, damaged, notes = {}, {}, {}, list(dict.fromkeys(self.notes))
+        for series in self._series.values():
+            if series and series.damage:
+                damaged[series.name] = series.damage
+            elif series and series.steps:
+                curves[series.name], more = settle(series.name, np.asarray(series.steps), np.asarray(series.values))
+                axes[series.name] = series.axis
+                notes += more
+        losses = {
+            each: self.losses.get(each, names.is_held_out(each))
+            for each in (*curves, *damaged)
+            if each in self.losses or names.is_loss(each)
+        }
+        training = [curves[each] for each, held in losses.items() if not held and each in curves]
+        if self.has_cells and training and all(np.isfinite(curve.values).all() for curve in training):
+            for each in [each for each, held in losses.items() if held and each in curves]:
+                if evaluated := blanks.without_filler(curves[each]):
+                    curves[each] = evaluated
+                    notes.append(Note(f"{each} is NaN between its regular evaluations; read as blank", series=each))
+        evaluations = [curves[each].steps for each, held in losses.items() if held and each in curves]
+        for each, held in losses.items():
+            if each in curves and (series := self._series[each]) and series.blanks:
+                # A row may hold an evaluation without a training step, as at the very end.
+                excused = np.concatenate([np.zeros(0, np.int64), *([] if held else evaluations)])
+                notes += blanks.note_holes(curves[each], np.asarray(series.blanks), excused)
+        others = tuple(each for each, series in self._series.items() if series is None)
+        return Log(name, self.format, curves, axes, losses, damaged, others, tuple(notes), self.seed)

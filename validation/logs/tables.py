@@ -1,0 +1,117 @@
+"""CSV, TSV and columns of text, as programs write them and as people save them."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.logs import names, numbers
+from fp8gate.validation.logs.recording import CUT_SHORT
+from fp8gate.validation.logs.records import Layout, Runs
+
+SPACES = " "
+DELIMITERS = ("\t", ";", ",", "|", SPACES)
+MOST_TITLE_LINES = 50
+SAMPLE_ROWS = 10
+_COMMENTS = ("#", "```")
+_DIGIT = re.compile(r"\d")
+
+
+@dataclass(frozen=True)
+class Shape:
+    delimiter: str
+    header: list[str]
+    first_line: int
+    """The index of the line after the header."""
+
+
+def find_shape(head: str) -> Shape | None:
+    """The table that `head`, the start of a file, begins, if any."""
+    lines = head.split("\n", MOST_TITLE_LINES + 10 * SAMPLE_ROWS)[: MOST_TITLE_LINES + 10 * SAMPLE_ROWS]
+    filled = [index for index, line in enumerate(lines) if _DIGIT.search(line) and not line.startswith(_COMMENTS)]
+    for index, line in enumerate(lines[:MOST_TITLE_LINES]):
+        below = [lines[later] for later in filled if later > index][:SAMPLE_ROWS]
+        for delimiter in DELIMITERS:
+            header = _cells(line.lstrip("# "), delimiter)
+            if _heads(header, [_cells(row, delimiter) for row in below[:2]], delimiter):
+                return Shape(delimiter, header, index + 1)
+    for index in [index for index in filled if index < MOST_TITLE_LINES]:
+        sample = [lines[later] for later in filled if later >= index][:SAMPLE_ROWS]
+        for delimiter in DELIMITERS:
+            rows = [_cells(line, delimiter) for line in sample]
+            if len(rows) > 1 and all(len(row) == 2 and all(map(numbers.is_number, row)) for row in rows[:-1]):
+                above = _cells(lines[index - 1], delimiter) if index else []
+                if above and numbers.is_number(above[0]):
+                    raise CannotJudge(f"line {index}: {lines[index - 1][:40]!r} is not a step and a loss")
+                if len(rows) > 2 or len(filled) == 2:
+                    named = len(above) == 2 and names.mentions_loss(above[1])
+                    return Shape(delimiter, ["step", above[1] if named else "loss"], index)
+    return None
+
+
+def read(lines: Iterable[str], shape: Shape, also: Collection[str]) -> Runs:
+    runs: Runs = {}
+    layout = Layout(shape.header, runs, "table", also, place="line", commas_group=shape.delimiter == ",")
+    header, width = [name.strip() for name in shape.header], len(shape.header)
+    line, number, previous_width = "", shape.first_line, 0
+
+    def track() -> Iterator[str]:
+        nonlocal line, number
+        for line in islice(lines, shape.first_line, None):
+            number += 1
+            if not line.startswith(_COMMENTS):
+                yield line
+
+    try:
+        for row in _rows(track(), shape.delimiter):
+            cells = len(row)
+            if not any(map(str.strip, row)) or row[0].strip() == header[0] != "":
+                if any(map(str.strip, row)) and [name.strip() for name in row] != header:
+                    raise CannotJudge(f"line {number} starts a table with other columns; save it as its own file")
+                continue
+            if not previous_width and not _DIGIT.search(line):
+                continue  # A row of units, or a rule under the header.
+            if cells > width and any(map(str.strip, row[width:])):
+                raise CannotJudge(
+                    f"line {number} has {cells} fields but the table has {width} columns; "
+                    "if numbers hold commas, quote them or separate the fields with semicolons"
+                )
+            row += [""] * (width - cells)
+            if not line.endswith("\n") and (cells < previous_width or layout.ends_cut(row, cells - 1)):
+                for recording in runs.values():
+                    recording.notes.append(CUT_SHORT)
+                break
+            if cells < width and shape.delimiter == SPACES:
+                raise CannotJudge(f"line {number} has {cells} of {width} fields, and spaces cannot show which is blank")
+            layout.add(row, number)
+            previous_width = cells
+    except csv.Error as error:
+        raise CannotJudge(f"line {number}: {error}") from error
+    return runs
+
+
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    if delimiter == SPACES:
+        return map(str.split, lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(_rows([line], delimiter), [])
+    except csv.Error:
+        return []
+
+
+def _heads(header: Sequence[str], rows: Sequence[Sequence[str]], delimiter: str) -> bool:
+    """Whether `header` names a step that one of the first rows holds."""
+    steps = [index for index, name in enumerate(header) if names.axis_rank(name)]
+    if len(header) < 2 or not steps or any(map(numbers.is_number, header)):
+        return False
+    return any(
+        len(row) > step and numbers.is_number(row[step]) and (delimiter != SPACES or len(row) == len(header))
+        for row in rows
+        for step in steps
+    )

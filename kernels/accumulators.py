@@ -11,6 +11,8 @@ from fp8gate.kernels.formats import decode, format_of
 FLOAT32_FRACTION_BITS = 23
 FLOAT64_EXPONENT_BITS = 0x7FF << 52
 FLOAT64_LEAST_NORMAL = 2.0**-1022
+CDNA3_ADDER_BITS = 31
+"""Fraction bits of CDNA3's sum before it is rounded to FP32."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +23,15 @@ class TensorCore:
     """Fraction bits that each of them keeps below that exponent."""
     sum_bits: int
     """Fraction bits of the running sum."""
+    checked_on_hardware: bool
+    """If false, the model is known to equal the `mmasim` simulator only."""
 
 
 TENSOR_CORES = {
-    "hopper": TensorCore(group=32, aligned_bits=13, sum_bits=13),
-    "ada": TensorCore(group=16, aligned_bits=13, sum_bits=13),
+    "hopper": TensorCore(group=32, aligned_bits=13, sum_bits=13, checked_on_hardware=True),
+    "ada": TensorCore(group=16, aligned_bits=13, sum_bits=13, checked_on_hardware=True),
+    "blackwell": TensorCore(group=32, aligned_bits=25, sum_bits=23, checked_on_hardware=False),
+    "cdna3": TensorCore(group=16, aligned_bits=24, sum_bits=23, checked_on_hardware=False),
 }
 MODELS = ("fp32", *TENSOR_CORES)
 
@@ -47,7 +53,9 @@ class Accumulation:
     def __str__(self) -> str:
         if self.model == "fp32":
             return "fp32"
-        return f"{self.model}, " + (f"promoted every {self.promote_every}" if self.promote_every else "never promoted")
+        label = "" if TENSOR_CORES[self.model].checked_on_hardware else " (model not checked on hardware)"
+        promotion = f"promoted every {self.promote_every}" if self.promote_every else "never promoted"
+        return f"{self.model}{label}, {promotion}"
 
     def run_length(self, k: int) -> int:
         """How many of `k` products share one tensor-core sum."""
@@ -100,14 +108,43 @@ def add_products(products: Tensor, leads: Tensor, start: Tensor, model: str) -> 
             total = (total + product).float().double()
         return total
     core = TENSOR_CORES[model]
-    largest = in_runs(leads, core.group).amax(-1)
-    for group, lead in zip(in_runs(products, core.group).unbind(-2), largest.unbind(-1), strict=True):
-        unit = _unit(torch.maximum(lead, total.abs()), core.aligned_bits)
-        total = ((group / unit[..., None]).trunc_().sum(-1) + (total / unit).trunc_()) * unit
-        unit = _unit(total, core.sum_bits)
-        total = (total / unit).trunc_() * unit
+    add_group = _add_group_cdna3 if model == "cdna3" else _add_group_nvidia
+    groups, group_leads = (in_runs(each, core.group).unbind(-2) for each in (products, leads))
+    for group, lead in zip(groups, group_leads, strict=True):
+        total = add_group(total, group, lead, core)
     ieee = products.sum(-1) + start
     return torch.where(ieee.isfinite(), total, ieee)
+
+
+def _add_group_nvidia(total: Tensor, products: Tensor, leads: Tensor, core: TensorCore) -> Tensor:
+    """The products and the running sum are aligned to the largest of them. Every step truncates toward zero."""
+    unit = _unit(torch.maximum(leads.amax(-1), total.abs()), core.aligned_bits)
+    total = _truncated_sum(products, unit) + _truncate(total, unit)
+    return _truncate(total, _unit(total, core.sum_bits))
+
+
+def _add_group_cdna3(total: Tensor, products: Tensor, leads: Tensor, core: TensorCore) -> Tensor:
+    """Even and odd products are summed apart. Later alignments round down, and only the last step to nearest."""
+    lead = leads.amax(-1)
+    halves = (_truncated_sum(products[..., i::2], _unit(leads[..., i::2].amax(-1), core.aligned_bits)) for i in (0, 1))
+    even, odd = (_floor(half, _unit(lead, core.aligned_bits)) for half in halves)
+    lead = torch.maximum(lead, total.abs())
+    unit = _unit(lead, core.aligned_bits)
+    kept = torch.where(total.abs() < unit / 2, 0.0, _floor(total, unit))
+    total = kept + _floor(even + odd, _unit(lead, CDNA3_ADDER_BITS + 1))
+    return _floor(total, _unit(total, CDNA3_ADDER_BITS)).float().double()
+
+
+def _truncated_sum(products: Tensor, unit: Tensor) -> Tensor:
+    return (products / unit[..., None]).trunc_().sum(-1) * unit
+
+
+def _truncate(x: Tensor, unit: Tensor) -> Tensor:
+    return (x / unit).trunc_() * unit
+
+
+def _floor(x: Tensor, unit: Tensor) -> Tensor:
+    return (x / unit).floor_() * unit
 
 
 def _lead(x: Tensor) -> Tensor:

@@ -113,18 +113,20 @@ def measure(output: Tensor, a: Quantised, b: Quantised, accumulation: Accumulati
     narrow = _narrow_bound(exact, left, right, a, b, accumulation)
     bound = BF16_ROUNDING * exact.abs() + (1 + BF16_ROUNDING) * (wide + narrow)
 
-    finite = exact.isfinite() & got.isfinite()
-    error = torch.where(finite, got - exact, 0.0)
-    # A finite product may overflow BF16.
-    may_overflow = got.isinf() & (got.sign() * exact + bound >= torch.finfo(torch.bfloat16).max)
-    excused = may_overflow | (exact.isfinite() == got.isfinite())
-    ratio = torch.where(finite, error.abs() / bound, torch.where(excused, 0.0, math.inf).double())
+    signal, error = exact, got - exact
+    ratio = error.abs() / bound
+    if not error.sum().isfinite():
+        finite = error.isfinite()
+        # A finite product may overflow BF16.
+        may_overflow = got.isinf() & (got.sign() * exact + bound >= torch.finfo(torch.bfloat16).max)
+        excused = may_overflow | (exact.isfinite() == got.isfinite())
+        ratio = torch.where(finite, ratio, torch.where(excused, 0.0, math.inf).double())
+        signal, error, wide, narrow = (torch.where(finite, each, 0.0) for each in (exact, error, wide, narrow))
     is_narrow = _last_place(accumulation) > 0
     if is_narrow and 1 < ratio.max().item() < math.inf:
         _look_again(ratio, bound, error, exact, a, b, accumulation)
 
-    signal = torch.where(finite, exact, 0.0)
-    steady, random = (torch.where(finite, signal * each, 0.0) for each in (wide, narrow))
+    steady, random = signal * wide, signal * narrow
     sums = [signal.square().sum(), (signal * error).sum(), error.square().sum(), steady.abs().sum(), random.norm()]
     energy, along, noise, steady_sum, random_sum, excess = torch.stack([*sums, ratio.max()]).tolist()
     shift = along / energy if energy else 0.0
@@ -156,6 +158,13 @@ def modelled(a: Quantised, b: Quantised, rows: Tensor, columns: Tensor, accumula
     inner = torch.where(outer[..., None] > 0, descales / outer[..., None], 0.0)
     products, leads = in_runs(a_values * b_values, length) * inner, in_runs(a_leads * b_leads, length) * inner.abs()
     return (add_products(products, leads, torch.zeros_like(outer), accumulation.model) * outer).sum(-1)
+
+
+def modelled_mm(a: Quantised, b: Quantised, accumulation: Accumulation) -> Tensor:
+    """The whole product `[M, N]` as `modelled` gives it. It is slow: every product is formed on its own."""
+    (m, k), n = a.data.shape, b.data.shape[0]
+    batches = torch.arange(m * n, device=a.data.device).split(max(1, MODELLED_PRODUCTS // max(k, 1)))
+    return torch.cat([modelled(a, b, batch // n, batch % n, accumulation) for batch in batches]).view(m, n)
 
 
 def _rows(operand: Quantised, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -23,6 +23,7 @@ COMMANDS = {
     "inspect": "show what is read from one training log, with its spikes and divergence",
     "check-gemm": "check your own block-scaled FP8 GEMM",
     "check-linear": "check your own FP8 linear layer",
+    "replay": "run a saved failing case again",
     "selftest": "inject known faults and show which check catches each",
     "bench": "measure FP8 kernels on this GPU",
 }

@@ -73,6 +73,18 @@ def nearest_codes(x: Floats, name: str) -> NDArray[np.uint8]:
     return signed
 
 
+@functools.cache
+def _codes_by_upper_bits(name: str) -> NDArray[np.uint8]:
+    return nearest_codes((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32), name)
+
+
+def _looked_up(x: Floats, name: str) -> NDArray[np.uint8]:
+    """`nearest_codes`, several times faster. Rounding needs no more of the lower 16 bits than whether any is set."""
+    bits = np.ascontiguousarray(x).view(np.uint32)
+    codes: NDArray[np.uint8] = _codes_by_upper_bits(name).take((bits >> 16) | ((bits & 0xFFFF) != 0))
+    return codes
+
+
 def block_amaxes(x: Floats, block: tuple[int, int]) -> Floats:
     grid = np.abs(x)
     for axis in (1, 0):
@@ -121,7 +133,7 @@ def cast(x: Tensor, recipe: Recipe, role: str, scale: float | None = None) -> Qu
     """`x[rows, K]` as the recipe defines it, on the CPU. Delayed scaling passes its scale."""
     name = recipe.format(role)
     scaled, grid = _scaled(x, recipe, role, scale)
-    codes = torch.from_numpy(np.ascontiguousarray(nearest_codes(scaled, name)))
+    codes = torch.from_numpy(_looked_up(scaled, name))
     return Quantised(codes.view(FORMATS[name].dtype), torch.from_numpy(np.ascontiguousarray(np.float32(1) / grid)))
 
 

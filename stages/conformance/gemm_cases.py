@@ -15,8 +15,6 @@ from fp8gate.stages.conformance.layers import OPERANDS
 from fp8gate.stages.conformance.subjects import Subject
 from fp8gate.stages.conformance.tensors import LAYOUTS, draw, round_up, stream
 
-GROWTH_KS = (128, 512, 2048, 8192, 32768)
-"""Where error against K is reported."""
 CALLS = 400
 """A fault in one call of a hundred escapes so many once in 55 checks, and one in twenty never."""
 
@@ -84,8 +82,7 @@ def plans(subject: Subject) -> Iterator[Plan]:
         yield Plan(layout, (256, 384, 256), layout=layout)
     for shape in ((128, 128, 144), (45, 150, 300)):
         yield Plan("ragged and padded", shape, layout="padded")
-    for k in GROWTH_KS:
-        yield Plan("error against K", (128, 128, k), "normal")
+    yield Plan("very long K", (128, 128, 32768), "normal")
     yield Plan("non-finite codes", (128, 128, 256), "non-finite", check="non-finite")
     yield Plan("repeated calls", (256, 256, 256) if on_cpu else (2048, 2048, 1024), check="repeats", calls=CALLS)
 

@@ -1,18 +1,20 @@
 """What a block-scaled GEMM returned, against FP64 of its dequantised operands."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8gate.kernels.blackbox import LEAST_SIDE, UNSPLIT_SIDE, error_against_k, identify
 from fp8gate.kernels.bounds import measure
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.stages.conformance.gemm_cases import GemmCase
 from fp8gate.stages.conformance.layers import malformed
 from fp8gate.stages.conformance.outcomes import Outcome, of_agreement
 from fp8gate.stages.conformance.subjects import GemmSubject
-from fp8gate.stages.conformance.tensors import Handed
+from fp8gate.stages.conformance.tensors import Handed, round_up
 from fp8gate.validation.findings import Status
 
 CLAIMS = {
@@ -47,6 +49,26 @@ def run_gemm(subject: GemmSubject, case: GemmCase) -> Iterator[list[Outcome]]:
             agreement = measure(result, *on_device[variant], subject.accumulations[case.gemm])
             conforming[variant] = result.clone()
             yield [Outcome("inputs", case.name), of_agreement(case.check, case.name, agreement, where)]
+
+
+def describe_gemm(subject: GemmSubject, seed: int, into: dict[str, Any]) -> Iterator[list[Outcome]]:
+    """Put how the function accumulates `into` a report. This judges nothing: bounds follow what is declared."""
+    recipe = subject.recipe
+
+    def grid(data: Tensor, role: str) -> Tensor:
+        sides = [-(-length // side) if side else 1 for length, side in zip(data.shape, recipe.block(role), strict=True)]
+        return torch.ones(sides, device=data.device)
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        result: Tensor = call_gemm(subject, a, grid(a, "input"), b, grid(b, "weight"))
+        return result
+
+    on_cpu, name = subject.device.type == "cpu", recipe.format("input")
+    side = round_up(LEAST_SIDE if on_cpu else UNSPLIT_SIDE, subject.multiple)
+    into["accumulation"] = asdict(identify(multiply, subject.device, name=name, side=side))
+    errors = error_against_k(multiply, subject.device, name=name, side=side, seed=seed)
+    into["error_against_k"] = [{"k": k, "error": error} for k, error in errors.items()]
+    yield []
 
 
 def call_gemm(subject: GemmSubject, *arguments: Tensor) -> Any:

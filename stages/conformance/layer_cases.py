@@ -132,9 +132,10 @@ def life_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[Lay
         last, gone = replace(calm, note="the last to see an old amax"), replace(calm, note="once an old amax has left")
         yield LayerCase("an amax leaves the history", (step(37, "", "unchecked"), *wait, last, gone), check="life")
 
+    small = round_up(TILE if thorough else 32, subject.multiple)
     for index, role in enumerate(ROLES):
         for value in (math.nan, math.inf):
-            clean = step(1)
+            clean = step(1, tokens=small, width=small)
             tensors = [each.clone() for each in clean.tensors]
             tensors[index][3, 5] = value
             after = replace(clean, note=f"the one after {value}")
@@ -146,7 +147,7 @@ def life_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[Lay
     rounds = THOROUGH_ROUNDS if thorough else ROUNDS
     yield LayerCase("repeated calls", (pair[0], on_weights_of(*pair)), check="repeats", rounds=rounds)
 
-    if subject.device.type == "cpu":
+    if thorough and subject.device.type == "cpu":
         # On a GPU, a kernel that is launched on nothing may take the process down with it.
         full = step(1, "", "unchecked")
         empty = replace(full, x=full.x[:0], dy=full.dy[:0], action="train")

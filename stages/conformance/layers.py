@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8gate.kernels.blocks import amax
 from fp8gate.kernels.bounds import measure
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.kernels.recipes import ROLES
@@ -66,7 +67,7 @@ def run_layer(subject: LayerSubject, case: LayerCase) -> Iterator[list[Outcome]]
 
 def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: str) -> list[Outcome]:
     tensors, outcomes = dict(zip(ROLES, run.step.tensors, strict=True)), []
-    finite = all(each.isfinite().all() for each in tensors.values())
+    finite = all(amax(each).isfinite() for each in tensors.values())
     casts: dict[tuple[str, bool], Quantised] = {}
 
     def operand(role: str, by_rows: bool) -> Quantised:
@@ -109,17 +110,17 @@ def _judge_non_finite(result: Tensor, a: Tensor, b: Tensor, passed: Outcome, tit
 def _judge_history(
     subject: LayerSubject, case: LayerCase, run: Pass, history: History, where: str
 ) -> Iterator[Outcome]:
-    """Where a backend shows its history, each amax must be in it once. Libraries differ on zeros and the oldest slot."""
+    """A history that can be seen must hold each amax once. Libraries differ on zeros and on the oldest slot."""
     for role, state in subject.delayed_state(run.layer).items():
-        kept = [amax for amax in state.history.tolist() if amax]
-        seen = [amax for amax in history.amaxes[ROLES.index(role)] if amax]
+        kept = [each for each in state.history.tolist() if each]
+        seen = [each for each in history.amaxes[ROLES.index(role)] if each]
         if kept != seen and not (len(seen) == subject.recipe.history and kept == seen[1:]):
             message = f"The {role} history {where} holds {_amaxes(kept)}, not {_amaxes(seen)}"
             yield Outcome("life", case.name, Status.FAIL, message)
 
 
 def _amaxes(history: list[float]) -> str:
-    return f"{len(history)} amaxes ending in [{', '.join(f'{amax:.4g}' for amax in history[-3:])}]"
+    return f"{len(history)} amaxes ending in [{', '.join(f'{each:.4g}' for each in history[-3:])}]"
 
 
 def malformed(result: Any, shape: tuple[int, int]) -> str | None:

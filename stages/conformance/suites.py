@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +16,12 @@ from fp8gate.stages.conformance.cast_cases import CastCase, cast_cases
 from fp8gate.stages.conformance.driver import activation_dtype
 from fp8gate.stages.conformance.evidence import save
 from fp8gate.stages.conformance.gemm_cases import GemmCase, gemm_cases
-from fp8gate.stages.conformance.outcomes import Outcome, failure, guarded, summarise
+from fp8gate.stages.conformance.outcomes import Outcome, as_report, failure, guarded, summarise
 from fp8gate.stages.conformance.shrinking import Case, shrink
 from fp8gate.stages.conformance.steps import LayerCase, Step, settled
 from fp8gate.stages.conformance.subjects import GemmSubject, LayerSubject, Subject, layer_of_backend
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.findings import Finding, Report, Status
 
 KNOWN_FLOORS = (0.0, 1e-12, 1e-4)
 """Of amax: Transformer Engine's, torchao's and DeepGEMM's."""
@@ -40,24 +41,28 @@ def check_backend(backend: Backend, *, seed: int = 0, evidence: Path | None = No
     return summarise(backend.recipe.name, casts.CLAIMS | layers.CLAIMS, outcomes)
 
 
-def check_layer(subject: LayerSubject, *, seed: int = 0, evidence: Path | None = None) -> list[Finding]:
+def check_layer(subject: LayerSubject, *, seed: int = 0, evidence: Path | None = None) -> Report:
     with _own_random_state(subject.device):
         outcomes = _layer_outcomes(subject, seed, evidence, thorough=True)
-    return summarise(subject.recipe.name, layers.CLAIMS, outcomes)
+    return as_report(summarise(subject.recipe.name, layers.CLAIMS, outcomes))
 
 
-def check_gemm(subject: GemmSubject, *, seed: int = 0, evidence: Path | None = None) -> list[Finding]:
-    return summarise(subject.recipe.name, gemms.CLAIMS, _run_all(gemm_cases(subject, seed), subject, None, evidence))
+def check_gemm(subject: GemmSubject, *, seed: int = 0, evidence: Path | None = None) -> Report:
+    """The report's `extra` says how the function was seen to accumulate, and its error against K."""
+    seen: dict[str, Any] = {"accumulation": None, "error_against_k": None}
+    outcomes = _run_all(gemm_cases(subject, seed), subject, None, evidence)
+    outcomes += guarded(gemms.describe_gemm(subject, seed, seen), "the probe of its accumulation", "extra")
+    return replace(as_report(summarise(subject.recipe.name, gemms.CLAIMS, outcomes)), extra=seen)
 
 
-def replay(case: Case, subject: Subject, backend: Backend | None = None) -> list[Finding]:
+def replay(case: Case, subject: Subject, backend: Backend | None = None) -> Report:
     """One saved case. Casts need the `backend`."""
     outcomes = _run(case, subject, backend)
     claims = casts.CLAIMS | (gemms.CLAIMS if isinstance(case, GemmCase) else layers.CLAIMS)
     ran = {outcome.check for outcome in outcomes}
     findings = summarise(subject.recipe.name, {check: claims[check] for check in claims if check in ran}, outcomes)
     # Intact inputs alone show nothing about the saved failure.
-    return [replace(each, required=False) if each.check == "inputs" else each for each in findings]
+    return as_report([replace(each, required=False) if each.check == "inputs" else each for each in findings])
 
 
 def save_layer(

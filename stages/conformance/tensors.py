@@ -73,7 +73,7 @@ def codes_and_ties(name: str, step: float) -> Tensor:
 
 
 def at_unit_scale(values: Tensor, name: str, side: int, random: torch.Generator) -> Tensor:
-    """A square of all `values`, shuffled, with the format's largest in each 32 along either axis so that scales are 1."""
+    """All `values`, shuffled, in a square with the format's largest in each 32 along either axis."""
     index = torch.arange(side)
     free = (index[:, None] - index) % SMALLEST_BLOCK != 0
     x = torch.full((side, side), definition.largest(name))

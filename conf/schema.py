@@ -1,7 +1,7 @@
 """The type and range of every setting. The values are in the YAML files beside this one."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from fp8gate.kernels.recipes import Recipe
@@ -187,6 +187,3 @@ class Config:
         for name in self.recipes:
             if name not in self.recipe:
                 raise ValueError(f"unknown recipe {name!r}; choose from {', '.join(self.recipe)}")
-
-    def with_steps(self, steps: int) -> "Config":
-        return replace(self, train=replace(self.train, steps=steps))

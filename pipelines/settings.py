@@ -20,6 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fp8gate.conf.schema import Config
 from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.policy import Policy
 
 T = TypeVar("T")
 
@@ -49,6 +50,18 @@ def from_settings(settings: dict[str, Any]) -> Config:
             raise CannotJudge(f"recipe.{name}.flavour cannot differ from the run's; set flavour={fields['flavour']}")
         fields["name"] = name
     return checked(Config, settings)
+
+
+def load_policy(profile: str | None, file: Path | None, *, default: str) -> Policy:
+    """The profile's own policy, with the file's keys in place of its own."""
+    own = read_yaml(file) if file else {}
+    name = profile or own.get("profile", default)
+    if name not in options("policy"):
+        raise CannotJudge(f"unknown profile {name!r}; choose from {', '.join(options('policy'))}")
+    if own.get("profile", name) != name:
+        raise CannotJudge(f"--profile asks for {name}, but {file} for {own['profile']}")
+    built_in = yaml.safe_load((resources.files("fp8gate.conf") / "policy" / f"{name}.yaml").read_bytes())
+    return checked(Policy, built_in | own)
 
 
 def checked(schema: type[T], settings: dict[str, Any]) -> T:
@@ -112,7 +125,9 @@ def _choose_groups(own: dict[str, Any], overrides: Sequence[str]) -> list[str]:
 def _compose(overrides: list[str], own: dict[str, Any]) -> dict[str, Any]:
     for reserved in ("defaults", "hydra"):
         if reserved in own:
-            raise CannotJudge(f"the config file cannot set {reserved}; choose groups with keys, as in `profile: commit`")
+            raise CannotJudge(
+                f"the config file cannot set {reserved}; choose groups with keys, as in `profile: commit`"
+            )
     with _hydra_is_global, warnings.catch_warnings(action="ignore"):
         ConfigStore.instance().store("user_file", own, package="_global_")
         with initialize_config_module("fp8gate.conf", version_base="1.3"):

@@ -122,6 +122,14 @@ class Trainer:
         with self.precision.autocast():
             return self.workload.loss(self.model, batch)
 
+    def draws_random_numbers(self) -> bool:
+        """Whether the training loss does, as dropout and diffusion do."""
+        generator = torch.cuda.get_rng_state if self.device.type == "cuda" else torch.get_rng_state
+        before = (torch.get_rng_state(), generator())
+        with torch.no_grad(), self.precision.in_bf16():
+            self.loss(_part(self.batch(), 0, self.config.train.accumulation))
+        return not (torch.equal(before[0], torch.get_rng_state()) and torch.equal(before[1], generator()))
+
     def recompute(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import uuid
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,17 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     """Strict JSON: a non-finite number becomes `null`."""
-    write_text(path, json.dumps(_strict(value), indent=1, allow_nan=False) + "\n")
+    write_text(path, json.dumps(strict(value), indent=1, allow_nan=False) + "\n")
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
+    """Plain values only: no NaN, infinity, tuples or enums."""
+    if isinstance(value, Enum):
+        return value.value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [strict(item) for item in value]
     return value

@@ -1,0 +1,40 @@
+"""`fp8gate gate`: exit by what MLflow holds for a commit."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from fp8gate.validation.findings import Report
+
+DEFAULT_PROFILE = "release"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--repo", type=Path, default=Path(), metavar="DIR", help="the repository (default: here)")
+    parser.add_argument("--commit", metavar="REV", help="the commit (default: HEAD, which must be clean)")
+    parser.add_argument("--profile", metavar="NAME", help=f"the profile to ask for (default: {DEFAULT_PROFILE})")
+    parser.add_argument("--policy", type=Path, metavar="FILE", help="YAML that changes the profile's policy")
+
+
+def run(args: argparse.Namespace) -> Report:
+    from fp8gate.pipelines import commits, terminal
+    from fp8gate.pipelines.settings import load_policy
+    from fp8gate.pipelines.tracking import find_evidence
+    from fp8gate.validation.findings import Finding, Status
+    from fp8gate.validation.policy import judge
+
+    policy = load_policy(args.profile, args.policy, default=DEFAULT_PROFILE)
+    revision = commits.resolve(args.repo, "HEAD" if args.commit is None else args.commit)
+    assert revision.commit and revision.tree
+    command = ["fp8gate", "run", f"profile={policy.profile}", "--commit", revision.commit[:12]]
+    command += ["--repo", str(args.repo)] if args.repo != Path() else []
+    command += [f"recipes=[{','.join(policy.recipes)}]"] if policy.recipes else []
+    command += [f"backend={policy.backend}"] if policy.backend else []
+    report = judge(find_evidence(revision.tree), policy, subject=revision.commit[:10], command=shlex.join(command))
+    if args.commit is None and (here := commits.working_tree(args.repo)).dirty:
+        message = f"the working tree differs from HEAD ({here.changed[0]}); commit it, or ask about --commit HEAD"
+        report.findings.append(Finding("gate", "clean", revision.commit[:10], Status.INCONCLUSIVE, message))
+    report.extra.update(commit=revision.commit, tree=revision.tree, profile=policy.profile)
+    terminal.print_findings(report.findings)
+    terminal.print_verdict(report, f"({policy.profile} policy, {revision})")
+    return report

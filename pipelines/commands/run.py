@@ -1,0 +1,48 @@
+"""`fp8gate run`: the whole flow."""
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+
+from fp8gate.pipelines import commits
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import Report
+
+OWN_CONFIG = "fp8gate.yaml"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, as in profile=commit recipes=[blockwise]"
+    )
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help=f"settings (default: {OWN_CONFIG}, if there is one)"
+    )
+    parser.add_argument("--repo", type=Path, default=Path(), metavar="DIR", help="the code to judge (default: here)")
+    parser.add_argument("--commit", metavar="REV", help="judge this commit in a temporary checkout; this runs its code")
+
+
+def run(args: argparse.Namespace) -> Report:
+    from fp8gate.pipelines.launch import launch
+    from fp8gate.pipelines.settings import load_config
+    from fp8gate.pipelines.summary import print_summary
+
+    repo = args.repo.resolve()
+    if not repo.is_dir():
+        raise CannotJudge(f"--repo {args.repo} is not a folder")
+    with ExitStack() as stack:
+        if args.commit is None:
+            directory, revision = repo, commits.working_tree(repo)
+        else:
+            revision = commits.resolve(repo, args.commit)
+            directory = stack.enter_context(commits.checkout(repo, revision))
+        file = args.config
+        if file is None and (directory / OWN_CONFIG).exists():
+            file = directory / OWN_CONFIG
+        elif file is not None and file.resolve().is_relative_to(repo):
+            # A file that the commit holds is read as the commit has it.
+            committed = directory / file.resolve().relative_to(repo)
+            file = committed if committed.exists() else file
+        report = launch(load_config(args.overrides, file), directory, revision)
+    print_summary(report)
+    return report

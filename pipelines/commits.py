@@ -1,0 +1,89 @@
+"""What is being judged: a commit, or a working tree."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8gate.pipelines.home import home
+from fp8gate.validation.errors import CannotJudge
+
+OUTPUT_SUFFIXES = (".pyc", ".log")
+REPORT_OPENING = b'{\n "schema": 1,\n "verdict": '
+LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+"""A git hook sets these, and they would override the repository that is asked for."""
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Outside a repository, or before its first commit, there is no commit and no tree."""
+
+    commit: str | None = None
+    tree: str | None = None
+    changed: tuple[str, ...] = ()
+    """The paths that make a working tree differ from the commit."""
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self.changed)
+
+    def __str__(self) -> str:
+        if not self.commit:
+            return "no commit"
+        return f"commit {self.commit[:10]}" + (f" with uncommitted changes ({self.changed[0]})" if self.dirty else "")
+
+
+def resolve(repo: Path, name: str) -> Revision:
+    """A commit, whatever the working tree holds."""
+    _git(repo, "rev-parse", "--git-dir")
+    try:
+        commit = _git(repo, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+    except CannotJudge:
+        raise CannotJudge(f"{repo.resolve()} has no commit {name!r}") from None
+    return Revision(commit, _git(repo, "rev-parse", f"{commit}^{{tree}}"))
+
+
+def working_tree(repo: Path) -> Revision:
+    try:
+        head = resolve(repo, "HEAD")
+    except CannotJudge:
+        return Revision()
+    top = Path(_git(repo, "rev-parse", "--show-toplevel"))
+    listing = _git(repo, "--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
+    entries = [(entry[:2], entry[3:]) for entry in listing.split("\0") if entry]
+    changed = tuple(path for state, path in entries if state != "??" or not _is_output(top / path))
+    return Revision(head.commit, head.tree, changed)
+
+
+@contextmanager
+def checkout(repo: Path, revision: Revision) -> Iterator[Path]:
+    """The commit's files in a temporary folder, at the place of `repo` within them. `repo` is only read."""
+    source = Path(_git(repo, "rev-parse", "--path-format=absolute", "--git-common-dir"))
+    with tempfile.TemporaryDirectory(prefix="fp8gate-") as folder:
+        _git(repo, "clone", "--quiet", "--shared", "--no-checkout", "--", str(source), folder)
+        _git(Path(folder), "checkout", "--quiet", "--detach", str(revision.commit))
+        yield Path(folder, _git(repo, "rev-parse", "--show-prefix"))
+
+
+def _is_output(untracked: Path) -> bool:
+    """Whether an untracked file is one that runs leave behind and never read."""
+    if untracked.suffix in OUTPUT_SUFFIXES or (untracked.is_relative_to(home()) and home() != Path.cwd()):
+        return True
+    if untracked.suffix != ".json" or not untracked.is_file():
+        return False
+    with untracked.open("rb") as file:
+        return file.read(len(REPORT_OPENING)) == REPORT_OPENING
+
+
+def _git(repo: Path, *arguments: str) -> str:
+    environment = {key: value for key, value in os.environ.items() if key not in LOCATING_VARIABLES}
+    try:
+        done = subprocess.run(["git", "-C", str(repo), *arguments], capture_output=True, env=environment, check=False)
+    except FileNotFoundError as error:
+        raise CannotJudge("git is not installed") from error
+    if done.returncode:
+        raise CannotJudge(f"git, in {repo.resolve()}: {os.fsdecode(done.stderr).strip().removeprefix('fatal: ')}")
+    return os.fsdecode(done.stdout).removesuffix("\n")

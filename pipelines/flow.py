@@ -1,0 +1,129 @@
+"""The Prefect flow: conformance, then convergence, stability and throughput for the recipes that conform."""
+
+from collections.abc import Sequence
+from uuid import UUID
+
+from prefect import flow
+from prefect.runtime import flow_run
+
+from fp8gate.conf.schema import Config
+from fp8gate.pipelines import tasks
+from fp8gate.pipelines.tasks import SESSION, Session
+from fp8gate.stages.convergence import (
+    Pair,
+    judge_baseline,
+    judge_convergence,
+    needs_more_seeds,
+    outlook,
+    probe_findings,
+)
+from fp8gate.stages.stability import judge_long_run, judge_stability
+from fp8gate.validation.arms import BASELINE, Request
+from fp8gate.validation.findings import Finding, Report, Status, failed, worst
+
+
+@flow(name="fp8gate", flow_run_name="{label}", persist_result=False)
+def validate(label: str) -> tuple[Report, UUID]:
+    session = SESSION.get()
+    config = session.config
+    try:
+        findings, recipes = check_conformance(session)
+        findings += train_until_decided(session, recipes)
+        findings += run_long(session, _not_failed(recipes, findings))
+        findings += measure_throughput(session, recipes)
+    except BaseException:
+        # Prefect waits for its task threads, and they wait for the workers.
+        session.workers.close()
+        raise
+    return Report(findings + _never_reached(config, findings), session.errors), UUID(str(flow_run.id))
+
+
+def check_conformance(session: Session) -> tuple[list[Finding], list[str]]:
+    """Also returns the recipes that go on to the costly stages."""
+    config = session.config
+    if "conformance" not in config.stages:
+        return [], list(config.recipes)
+    session.meter.expect(tasks.CONFORMANCE_STEPS * len(config.recipes))
+    session.meter.begin("conformance")
+    futures = {recipe: tasks.check_conformance.submit(recipe) for recipe in config.recipes}
+    results = session.gather(futures, "conformance of {}".format)
+    findings = [finding for found in results.values() for finding in found]
+    return findings, _not_failed(list(results), findings)
+
+
+def train_until_decided(session: Session, recipes: Sequence[str]) -> list[Finding]:
+    """Add pairs, look by look, for each recipe whose parity is still open. All recipes share the baselines."""
+    config, settings = session.config, session.config.parity
+    if not {"convergence", "stability"} & set(config.stages):
+        return []
+    latest: dict[str, list[Finding]] = {}
+    undecided = list(recipes)
+    for look in settings.planned_looks if "convergence" in config.stages else settings.planned_looks[:1]:
+        if not undecided:
+            break
+        session.meter.begin(f"training {look} pairs of {', '.join(undecided)}")
+        paired = _train_pairs(session, undecided, settings.planned_seeds[:look], config.train.steps)
+        undecided = []
+        with session.noting_errors(BASELINE):
+            for recipe, pairs in paired.items():
+                latest[BASELINE] = judge_baseline([pair.baseline for pair in pairs], settings)
+                latest[recipe] = _judge_pairs(pairs, config)
+                if worst(latest[BASELINE]) is Status.PASS and needs_more_seeds(latest[recipe]):
+                    undecided.append(recipe)
+                    session.meter.say(outlook(latest[recipe], settings))
+    findings = [finding for found in latest.values() for finding in found]
+    # What the probes found wrong counts whichever stage trained the arm.
+    return [finding for finding in findings if finding.stage in config.stages or finding.status is Status.FAIL]
+
+
+def _judge_pairs(pairs: Sequence[Pair], config: Config) -> list[Finding]:
+    if "convergence" in config.stages:
+        findings = judge_convergence(pairs, config.parity)
+    else:
+        findings = probe_findings(pair.candidate for pair in pairs)
+    return findings + (judge_stability(pairs, config.parity.margin) if "stability" in config.stages else [])
+
+
+def run_long(session: Session, recipes: Sequence[str]) -> list[Finding]:
+    config, findings = session.config, []
+    if not (recipes and "stability" in config.stages and config.stability.long_steps):
+        return []
+    session.meter.begin(f"long runs of {config.stability.long_steps} steps")
+    paired = _train_pairs(session, recipes, config.parity.planned_seeds[:1], config.stability.long_steps)
+    with session.noting_errors(BASELINE):
+        for (pair,) in paired.values():
+            findings += judge_long_run(pair, config.parity.margin)
+    return findings
+
+
+def measure_throughput(session: Session, recipes: Sequence[str]) -> list[Finding]:
+    if not (recipes and "throughput" in session.config.stages):
+        return []
+    session.meter.begin("throughput")
+    return session.gather({"throughput": tasks.measure_throughput.submit(recipes)}).get("throughput", [])
+
+
+def _train_pairs(session: Session, recipes: Sequence[str], seeds: Sequence[int], steps: int) -> dict[str, list[Pair]]:
+    """The pairs of each recipe that has them all. One with a crashed arm has none: no seed is ever dropped."""
+    requests = {name: [Request(name, seed, steps) for seed in seeds] for name in (*recipes, BASELINE)}
+    session.train(request for each in requests.values() for request in each)
+    arms = {
+        name: [session.arms[one] for one in each] for name, each in requests.items() if set(each) <= set(session.arms)
+    }
+    baselines = arms.pop(BASELINE, None)
+    return {name: list(map(Pair, own, baselines)) for name, own in arms.items()} if baselines else {}
+
+
+def _not_failed(recipes: Sequence[str], findings: Sequence[Finding]) -> list[str]:
+    return [recipe for recipe in recipes if not failed(each for each in findings if each.subject == recipe)]
+
+
+def _never_reached(config: Config, findings: Sequence[Finding]) -> list[Finding]:
+    """A stage that was asked for and gave nothing is on record as skipped."""
+    judged = {(finding.stage, finding.subject) for finding in findings}
+    return [
+        Finding(stage, "stage", recipe, Status.SKIPPED, f"{stage} was not judged, after an earlier failure or error")
+        for recipe in config.recipes
+        for stage in config.stages
+        if (stage, recipe) not in judged
+    ]

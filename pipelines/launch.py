@@ -1,0 +1,109 @@
+"""Starting what a flow needs, running it, and recording its verdict."""
+
+import contextlib
+import os
+import uuid
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from fp8gate.conf.schema import Config
+from fp8gate.pipelines import jobs
+from fp8gate.pipelines.commits import Revision
+from fp8gate.pipelines.home import make_home
+from fp8gate.pipelines.orchestration import await_records, connected, prefect_server
+from fp8gate.pipelines.progress import Meter
+from fp8gate.pipelines.setup import Setup
+from fp8gate.pipelines.tracking import Tracker
+from fp8gate.pipelines.workers import Workers
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.evidence import Evidence
+from fp8gate.validation.findings import Report
+
+MOST_CPU_WORKERS = 8
+"""Each holds its own torch, about 400 MB."""
+MANY_EPOCHS = 4
+"""Beyond this, a language model starts to learn its training data by heart."""
+
+
+def launch(config: Config, directory: Path, revision: Revision) -> Report:
+    """Judge `config` with `directory` as the workers' working directory."""
+    home = make_home()
+    (home / "logs").mkdir(exist_ok=True)
+    log = home / "logs" / f"{uuid.uuid4().hex[:12]}.log"
+    with Workers(directory, log) as workers, prefect_server(home, log) as url, Meter() as meter:
+        workers.grow_to(1)
+        setup = workers.call(meter.advance, jobs.survey, config)
+        meter.say(_introduction(config, setup, revision))
+        workers.grow_to(count := worker_count(config, setup))
+        # Imported only now, after the settings that Prefect reads on import.
+        from prefect.task_runners import ThreadPoolTaskRunner
+
+        from fp8gate.pipelines.flow import validate
+        from fp8gate.pipelines.tasks import SESSION, Session
+
+        with connected(url, log):
+            evidence = _evidence(config, setup, revision)
+            tracker = Tracker(evidence, asdict(config))
+            session = Session(config=config, setup=setup, home=home, workers=workers, tracker=tracker, meter=meter)
+            SESSION.set(session)
+            # Twice the workers, so that none waits while a finished arm is being logged.
+            runner: ThreadPoolTaskRunner[object] = ThreadPoolTaskRunner(max_workers=2 * count)
+            try:
+                report, flow_run = validate.with_options(task_runner=runner)(f"{config.profile}, {revision}")
+            except BaseException:
+                with contextlib.suppress(CannotJudge):
+                    tracker.abandon()
+                raise
+            report = replace(report, extra=_description(session.config, setup, evidence, tracker.run_id))
+            report.extra["arms"] = [
+                asdict(request) | {"folder": str(arm.folder), "reused": request in session.reused}
+                for request, arm in session.arms.items()
+            ]
+            try:
+                tracker.finish(report)
+            except CannotJudge as error:
+                report.errors.append(f"the verdict was not recorded: {error}")
+            await_records(flow_run, session.tasks)
+    return report
+
+
+def worker_count(config: Config, setup: Setup) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return config.workers or (min(cores, MOST_CPU_WORKERS) if setup.hardware["device"] == "cpu" else 1)
+
+
+def _evidence(config: Config, setup: Setup, revision: Revision) -> Evidence:
+    return Evidence(
+        profile=config.profile,
+        commit=revision.commit,
+        tree=revision.tree,
+        dirty=revision.dirty,
+        attested=True,
+        margin=config.parity.margin,
+        least_progress=config.parity.least_progress,
+        steps=config.train.steps,
+        long_steps=config.stability.long_steps,
+        pairs=config.parity.planned_looks[0],
+        parameters=setup.parameters,
+        backends=setup.backends,
+        emulated=list(setup.emulated),
+        versions=setup.versions,
+        hardware=setup.hardware,
+        data_digest=setup.data_digest,
+    )
+
+
+def _description(config: Config, setup: Setup, evidence: Evidence, run_id: str) -> dict[str, object]:
+    source = {"commit": evidence.commit, "tree": evidence.tree, "dirty": evidence.dirty}
+    return {"profile": config.profile, **source, "mlflow_run": run_id, "config": asdict(config), "setup": asdict(setup)}
+
+
+def _introduction(config: Config, setup: Setup, revision: Revision) -> str:
+    backends = ", ".join(f"{recipe} on {setup.backend_label(recipe)}" for recipe in config.recipes)
+    lines = [
+        f"Profile {config.profile}, {revision}: {setup.parameters / 1e6:.3g}M parameters on {setup.hardware['name']}",
+        f"Backends: {backends}",
+    ]
+    if setup.epochs and setup.epochs > MANY_EPOCHS:
+        lines.append(f"Note: the longest arm repeats the training data {setup.epochs:.0f} times; give it more data")
+    return "\n".join(lines)

@@ -1,0 +1,51 @@
+"""What a flow finds on this machine, and the fingerprint under which an arm is kept."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from fp8gate.conf.schema import Config
+from fp8gate.validation.arms import ARM_SCHEMA, BASELINE, Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    hardware: dict[str, str]
+    versions: dict[str, str]
+    variables: dict[str, str]
+    code_digest: str
+    data_digest: str
+    parameters: int
+    epochs: float | None
+    """How often the longest arm goes through the training data."""
+    backends: dict[str, str]
+    """By recipe, the backend that runs it."""
+    emulated: tuple[str, ...]
+    """The recipes that run without FP8 hardware."""
+
+    def backend_label(self, recipe: str) -> str:
+        name = self.backends[recipe]
+        return f"{name} (emulated)" if recipe in self.emulated and name != "emulated" else name
+
+
+def inputs_of(request: Request, config: Config, setup: Setup) -> dict[str, Any]:
+    """All that can change an arm. A baseline's leave out the recipes, so that they all share it."""
+    inputs = {
+        "schema": ARM_SCHEMA,
+        "request": asdict(request),
+        "engine": asdict(config.engine),
+        "model": asdict(config.model),
+        "train": asdict(replace(config.train, steps=request.steps)),
+        "probes": asdict(config.probes),
+        **{key: getattr(setup, key) for key in ("hardware", "versions", "variables", "code_digest", "data_digest")},
+    }
+    if request.precision == BASELINE:
+        return inputs
+    recipe = asdict(config.recipe[request.precision])
+    return inputs | {"recipe": recipe, "backend": setup.backends[request.precision], "layers": asdict(config.layers)}
+
+
+def folder_name(request: Request, config: Config, setup: Setup) -> str:
+    fingerprint = hashlib.sha256(json.dumps(inputs_of(request, config, setup), sort_keys=True).encode()).hexdigest()
+    return f"{request.precision}-seed{request.seed}-{fingerprint[:24]}"

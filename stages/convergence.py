@@ -1,0 +1,119 @@
+"""From finished arms to findings on convergence."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from fp8gate.conf.schema import ParityConfig
+from fp8gate.validation import parity
+from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, HELD_OUT_LOSS_BF16, TRAIN_LOSS, Arm
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import Finding, Status, worst
+from fp8gate.validation.log_parity import GROSS_GAP_PERCENT
+from fp8gate.validation.stability import divergence
+
+EVALUATIONS = {
+    "parity": (HELD_OUT_LOSS, "held-out loss"),
+    "parity_in_bf16": (HELD_OUT_LOSS_BF16, "held-out loss of the same weights in BF16"),
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two arms that share initial weights, data order and schedule."""
+
+    candidate: Arm
+    baseline: Arm
+
+    def gap(self, metric: str) -> float:
+        return float(parity.gap(self.candidate.final(metric), self.baseline.final(metric)))
+
+
+def breakdown(arm: Arm) -> int | None:
+    """The first step at which a loss is not finite, or from which it diverges."""
+    losses = (arm.curves[name] for name in (TRAIN_LOSS, HELD_OUT_LOSS, HELD_OUT_LOSS_BF16) if name in arm.curves)
+    return min((step for curve in losses if (step := divergence(curve)) is not None), default=None)
+
+
+def judge_baseline(arms: Sequence[Arm], settings: ParityConfig) -> list[Finding]:
+    """Raises `CannotJudge` if there is nothing sound to compare with."""
+    for arm in arms:
+        require_sound(arm)
+    starts = [float(arm.curves[HELD_OUT_LOSS].values[0]) for arm in arms]
+    progress = min(100 * (1 - arm.final(HELD_OUT_LOSS) / start) for arm, start in zip(arms, starts, strict=True))
+    enough = progress >= settings.least_progress
+    message = f"the baseline's held-out loss fell by {progress:.1f}% (at least {settings.least_progress:g}% needed)"
+    message += "" if enough else "; parity means nothing before the model learns, so raise train.steps"
+    status = Status.PASS if enough else Status.INCONCLUSIVE
+    learned = Finding("convergence", "progress", BASELINE, status, message, progress, settings.least_progress)
+    return [learned, *probe_findings(arms)]
+
+
+def require_sound(baseline: Arm) -> None:
+    if (step := breakdown(baseline)) is not None:
+        raise CannotJudge(f"the baseline diverged at step {step} ({baseline.request}); mend the BF16 run first")
+    if (loss := baseline.final(HELD_OUT_LOSS)) <= 0:
+        raise CannotJudge(f"a gap in percent needs a positive loss, but {baseline.request} ends at {loss:g}")
+
+
+def judge_convergence(pairs: Sequence[Pair], settings: ParityConfig) -> list[Finding]:
+    """One recipe's findings at one look. No seed is dropped: one that diverged fails the recipe."""
+    candidates = [pair.candidate for pair in pairs]
+    subject, steps = candidates[0].request.precision, candidates[0].request.steps
+    findings = probe_findings(candidates)
+    for arm in candidates:
+        if (step := breakdown(arm)) is not None:
+            message = f"seed {arm.request.seed} diverged or stopped being finite at step {step}; its baseline did not"
+            return [Finding("convergence", "parity", subject, Status.FAIL, message, limit=settings.margin), *findings]
+    hours = (
+        sum(arm.manifest["seconds"] for pair in pairs for arm in (pair.candidate, pair.baseline)) / len(pairs) / 3600
+    )
+    for check, (metric, name) in EVALUATIONS.items():
+        gaps = [pair.gap(metric) for pair in pairs]
+        if len(pairs) == 1:
+            finding = _lone_pair(check, subject, f"{name} at step {steps}", gaps[0])
+        else:
+            estimate = parity.paired(gaps, parity.risk_for(len(settings.planned_looks)))
+            measured = f"{name} at step {steps} over {len(pairs)} pairs"
+            finding = parity.judge_parity(
+                estimate, settings.margin, subject=subject, measured=measured, check=check, hours_per_run=hours
+            )
+        seeds = [arm.request.seed for arm in candidates]
+        findings.append(replace(finding, details=finding.details | {"seeds": seeds, "gaps": gaps}))
+    return findings
+
+
+def needs_more_seeds(findings: Sequence[Finding]) -> bool:
+    of_parity = (finding for finding in findings if finding.check in EVALUATIONS)
+    return worst(findings) is not Status.FAIL and worst(of_parity) is Status.INCONCLUSIVE
+
+
+def outlook(findings: Sequence[Finding], settings: ParityConfig) -> str:
+    """The noise so far, and what it means for a recipe that is still open."""
+    details = next(finding.details for finding in findings if finding.check == "parity")
+    opening = f"{findings[0].subject} is open after {len(details['seeds'])} pairs"
+    if not math.isfinite(sd := details.get("sd", math.nan)):
+        return opening
+    looks = [look for look in settings.planned_looks if look > 1]
+    odds = parity.odds_of_passing(sd, settings.margin, looks)
+    return f"{opening}: at an SD of {sd:.2f}, a recipe with no true gap passes within {looks[-1]} pairs {odds:.0%} of the time"
+
+
+def probe_findings(arms: Iterable[Arm]) -> list[Finding]:
+    """Of each check inside the model, the worst finding over the arms."""
+    by_check: dict[str, list[Finding]] = defaultdict(list)
+    for arm in arms:
+        for finding in arm.findings:
+            origin = "" if finding.status is Status.PASS else f"seed {arm.request.seed}: "
+            by_check[finding.check].append(replace(finding, message=origin + finding.message))
+    return [next(each for each in found if each.status is worst(found)) for found in by_check.values()]
+
+
+def _lone_pair(check: str, subject: str, measured: str, gap: float) -> Finding:
+    gross = not gap <= GROSS_GAP_PERCENT
+    why = (
+        f"beyond the gross limit of {GROSS_GAP_PERCENT:g}%" if gross else "one pair gives no noise estimate: add seeds"
+    )
+    status = Status.FAIL if gross else Status.INCONCLUSIVE
+    return Finding("convergence", check, subject, status, f"{measured}: gap {gap:+.3f}%; {why}", gap, GROSS_GAP_PERCENT)

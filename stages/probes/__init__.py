@@ -1,0 +1,1 @@
+"""Checks inside the real model, on its live tensors."""

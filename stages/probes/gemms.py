@@ -1,0 +1,110 @@
+"""One live GEMM, against the oracle for its recipe and against BF16."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8gate.kernels.backends import Backend
+from fp8gate.kernels.blocks import amax, block_of, times_grid
+from fp8gate.kernels.bounds import BF16_ROUNDING, Agreement, measure
+from fp8gate.kernels.formats import format_of
+from fp8gate.kernels.quantise import Quantised, quantise
+from fp8gate.stages.probes.capture import Call
+
+ROW_STRIDE = 8
+"""Every eighth row of a result is checked, starting at another each time: that meets any tile of a tensor core."""
+MOST_ROWS = 256
+"""Of a large result; it keeps the FP64 products cheap on cards that are slow at them."""
+BF16_ERROR = 1.5 * BF16_ROUNDING
+"""Relative RMS. One rounding to BF16 gives 0.0017, a split sum up to twice that, and FP8 operands 0.02 or more."""
+CLIPPED = 1.001
+"""Times the format's largest value: more than the rounding of a scale can add."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm:
+    """`result = a @ b.T`, with the operands as they were before any cast."""
+
+    name: str
+    result: Tensor
+    a: Tensor
+    a_role: str
+    b: Tensor
+    b_role: str
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    error: float
+    """Against BF16 operands: RMS error over RMS value."""
+    gain: float
+    """The result's projection on that of BF16 operands."""
+    in_bf16: bool
+    """Whether the result is what BF16 arithmetic gives."""
+    agreement: Agreement | None
+    """With the oracle; None for a layer that should run in BF16."""
+    ranges: dict[str, float]
+    """How the cast suited its operands, as `role/amax`, `role/scale`, `role/saturation` and `role/underflow`."""
+
+
+def gemms_of(call: Call, weight: Tensor, bias: Tensor | None, dweight: Tensor | None) -> Iterator[Gemm]:
+    if call.y is not None:
+        yield Gemm("fprop", call.y, call.x, "input", weight, "weight", bias)
+    if call.dy is not None and call.dx is not None:
+        yield Gemm("dgrad", call.dx, call.dy, "gradient", weight.T, "weight")
+    if call.dy is not None and dweight is not None:
+        yield Gemm("wgrad", dweight, call.dy.T, "gradient", call.x.T, "input")
+
+
+@torch.no_grad()
+def read(gemm: Gemm, backend: Backend | None, scales: Mapping[str, Tensor], turn: int) -> Reading:
+    """`scales` are those of delayed scaling. Successive turns sample other rows."""
+    rows = _sample(len(gemm.a), turn)
+    result = gemm.result[rows]
+    reference = gemm.a[rows].bfloat16().float() @ gemm.b.bfloat16().float().T
+    if gemm.bias is not None:
+        reference += gemm.bias.bfloat16()
+    error, gain = error_and_gain(result, reference)
+    in_bf16 = error <= BF16_ERROR and torch.equal(result, result.bfloat16().to(result.dtype))
+    if backend is None:
+        return Reading(error, gain, in_bf16, None, {})
+    a = _rows_of(quantise(gemm.a, backend.recipe, gemm.a_role, scales.get(gemm.a_role)), rows)
+    b = quantise(gemm.b, backend.recipe, gemm.b_role, scales.get(gemm.b_role))
+    ranges = {} if gemm.name == "wgrad" else _ranges(gemm.a_role, gemm.a, rows, a)
+    if gemm.name == "fprop":
+        some = _sample(len(gemm.b), turn)
+        ranges |= _ranges(gemm.b_role, gemm.b, some, _rows_of(b, some))
+    return Reading(error, gain, in_bf16, measure(result, a, b, backend.accumulation(gemm.name)), ranges)
+
+
+def error_and_gain(value: Tensor, reference: Tensor) -> tuple[float, float]:
+    """Relative RMS error, and the projection on the reference. Zero against zero agrees."""
+    value, reference = value.double().flatten(), reference.double().flatten()
+    difference = value - reference
+    noise, along, energy = torch.stack([difference @ difference, value @ reference, reference @ reference]).tolist()
+    if not energy:
+        return (float("inf") if noise else 0.0), 1.0
+    return float((noise / energy) ** 0.5), along / energy
+
+
+def _sample(rows: int, turn: int) -> slice:
+    stride = 1 if rows < 4 * ROW_STRIDE else max(ROW_STRIDE, rows // MOST_ROWS)
+    return slice(turn % stride, None, stride)
+
+
+def _rows_of(cast: Quantised, rows: slice) -> Quantised:
+    side = block_of(cast.data, cast.descale)[0]
+    grid = cast.descale.repeat_interleave(side, dim=0)[: len(cast.data)][rows] if side else cast.descale
+    return Quantised(cast.data[rows], grid)
+
+
+def _ranges(role: str, x: Tensor, rows: slice, cast: Quantised) -> dict[str, float]:
+    """`cast` is that of `x[rows]`. The scale reported is the least among its blocks."""
+    sample, scale = x[rows].float(), cast.descale.reciprocal()
+    clipped = times_grid(sample, scale).abs() > format_of(cast.data).largest * CLIPPED
+    lost = ((cast.data.view(torch.uint8) & 0x7F) == 0) & (sample != 0)
+    values = torch.stack([amax(x), scale.min(), clipped.float().mean(), lost.float().mean()]).tolist()
+    return dict(zip((f"{role}/{key}" for key in ("amax", "scale", "saturation", "underflow")), values, strict=True))

@@ -1,0 +1,119 @@
+"""An arm is one training run. It leaves a small folder, and everything downstream reads only that."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fp8gate.validation.curve import Curve
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.files import write_json
+from fp8gate.validation.findings import Finding
+
+ARM_SCHEMA = 1
+BASELINE = "bf16"
+
+TRAIN_LOSS = "train/loss"
+GRADIENT_NORM = "train/gradient_norm"
+HELD_OUT_LOSS = "held_out/loss"
+HELD_OUT_LOSS_BF16 = "held_out/loss_in_bf16"
+
+
+@dataclass(frozen=True)
+class Request:
+    precision: str
+    """`bf16`, or the name of a recipe."""
+    seed: int
+    steps: int
+
+    def __str__(self) -> str:
+        return f"{self.precision} seed {self.seed}, {self.steps} steps"
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    folder: Path
+    request: Request
+    manifest: dict[str, Any]
+    """What really ran."""
+    curves: dict[str, Curve]
+    findings: list[Finding]
+
+    def final(self, metric: str) -> float:
+        """The metric at the requested last step, which a truncated arm does not have."""
+        curve = self.curves.get(metric)
+        if curve is None or curve.steps[-1] != self.request.steps:
+            raise CannotJudge(f"{self.request} has no {metric} at its last step; see {self.folder}")
+        return float(curve.values[-1])
+
+
+def read_arm(folder: Path) -> Arm:
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        if manifest["schema"] != ARM_SCHEMA:
+            raise CannotJudge(f"{folder} has schema {manifest['schema']!r}; upgrade fp8gate to read it")
+        findings = [Finding.from_json(each) for each in json.loads((folder / "findings.json").read_bytes())]
+        points: dict[str, dict[int, float]] = defaultdict(dict)
+        rows = 0
+        for step, metrics in read_metrics(folder):
+            rows += 1
+            for name, value in metrics.items():
+                points[name][step] = value
+        if rows != manifest["rows"]:
+            raise ValueError(f"metrics.jsonl has {rows} of its {manifest['rows']} rows")
+        curves = {
+            name: Curve(name, np.array(sorted(series)), np.array([series[step] for step in sorted(series)]))
+            for name, series in points.items()
+        }
+        return Arm(folder, Request(**manifest["request"]), manifest, curves, findings)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CannotJudge(f"the arm in {folder} is damaged ({error}); delete that folder to run it again") from error
+
+
+def read_metrics(folder: Path) -> Iterator[tuple[int, dict[str, float]]]:
+    with (folder / "metrics.jsonl").open(encoding="utf-8") as lines:
+        for line in lines:
+            row = json.loads(line)
+            yield row.pop("step"), {name: math.nan if value is None else float(value) for name, value in row.items()}
+
+
+class ArmWriter:
+    """A sink for an arm's metrics. The folder appears, whole, only when `finish` is called."""
+
+    def __init__(self, folder: Path, request: Request) -> None:
+        self.folder, self.request, self.rows = folder, request, 0
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        self._draft = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=folder.parent))
+        self._metrics = (self._draft / "metrics.jsonl").open("w", encoding="utf-8")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self._draft, ignore_errors=True)
+        self._metrics.close()
+
+    def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
+        strict = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._metrics.write(json.dumps({"step": step} | strict) + "\n")
+        self.rows += 1
+
+    def finish(self, manifest: Mapping[str, Any], findings: list[Finding]) -> None:
+        self._metrics.close()
+        head = {"schema": ARM_SCHEMA, "request": asdict(self.request), "rows": self.rows}
+        write_json(self._draft / "findings.json", [asdict(finding) for finding in findings])
+        write_json(self._draft / "manifest.json", {**head, **manifest})
+        self._draft.chmod(self.folder.parent.stat().st_mode)
+        try:
+            self._draft.rename(self.folder)
+        except OSError:
+            # Another flow may have finished the same arm first.
+            if not self.folder.is_dir():
+                raise

@@ -1,0 +1,114 @@
+"""The release gate: does the recorded evidence for a tree satisfy a policy?"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from fp8gate.validation.evidence import Evidence
+from fp8gate.validation.findings import Finding, Report, Status, Verdict
+
+STAGES = ("conformance", "convergence", "stability", "throughput")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """It comes from whoever runs the gate, never from the commit."""
+
+    profile: str
+    stages: tuple[str, ...] = STAGES
+    recipes: tuple[str, ...] = ()
+    """That a flow must have judged; by default, any."""
+    backend: str | None = None
+    largest_margin: float
+    least_progress: float = 0.0
+    least_steps: int = 0
+    least_long_steps: int = 0
+    least_pairs: int = 0
+    least_parameters: int = 0
+    least_fp8_share: float = 0.0
+    architecture: str | None = None
+    data_digest: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    allow_emulated: bool = False
+    allow_unattested: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.stages or not set(self.stages) <= set(STAGES):
+            raise ValueError(f"stages must list some of {', '.join(STAGES)}; got {list(self.stages)}")
+        if not 0 < self.largest_margin <= 100:
+            raise ValueError(f"largest_margin must be above 0 and at most 100, got {self.largest_margin}")
+
+
+def judge(flows: Mapping[str, Evidence], policy: Policy, *, subject: str, command: str) -> Report:
+    """`flows` are those of one tree by run ID, newest first. `command` is the one that would supply evidence.
+
+    Any failure on the clean tree stands, whatever passed before or since: else a retry could erase it.
+    """
+
+    def finding(status: Status, message: str, run: str | None = None, *, required: bool = True) -> Finding:
+        return Finding("gate", "evidence", subject, status, message, required=required, details={"run": run})
+
+    relevant = {run: flow for run, flow in flows.items() if flow.profile == policy.profile}
+    failures = [
+        finding(Status.FAIL, f"flow {run} failed: {flow.reason}", run)
+        for run, flow in relevant.items()
+        if not flow.dirty and any(flow.stages.get(stage) == Status.FAIL for stage in policy.stages)
+    ]
+    if failures:
+        return Report(failures)
+    refusals = []
+    for run, flow in relevant.items():
+        if not (reasons := list(shortfalls(flow, policy))):
+            backends = ", ".join(f"{recipe} on {backend}" for recipe, backend in flow.backends.items())
+            message = f"flow {run} passed at a margin of {flow.margin:g}% over {flow.steps} steps: {backends}"
+            return Report([finding(Status.PASS, message.removesuffix(": "), run)])
+        refusals.append(
+            finding(Status.SKIPPED, f"flow {run} does not count: {'; '.join(reasons)}", run, required=False)
+        )
+    others = sorted({flow.profile for flow in flows.values()} - {policy.profile})
+    besides = f" (there are flows for {', '.join(others)})" if others else ""
+    missing = f"no {policy.profile} flow that counts has passed{besides}; supply one with: {command}"
+    return Report([*refusals, finding(Status.INCONCLUSIVE, missing)])
+
+
+def shortfalls(flow: Evidence, policy: Policy) -> Iterator[str]:
+    """Every reason why this flow is not the pass that the policy asks for."""
+    if flow.dirty:
+        yield "it ran on uncommitted changes"
+    if flow.verdict is None:
+        yield "it did not finish"
+        return
+    if flow.verdict == Verdict.ERROR:
+        yield f"it crashed ({flow.reason})"
+        return
+    for stage in policy.stages:
+        if (status := flow.stages.get(stage)) not in (Status.PASS, Status.WARN):
+            yield f"{stage} was {status} ({flow.reason})" if status else f"it left out {stage}"
+    if not (flow.attested or policy.allow_unattested):
+        yield "it is unattested: nothing shows that its runs came from this tree or ran in FP8"
+    if flow.emulated and not policy.allow_emulated:
+        yield f"it emulated {', '.join(flow.emulated)}"
+    if missing := [recipe for recipe in policy.recipes if recipe not in flow.backends]:
+        yield f"it left out {', '.join(missing)}"
+    if flow.margin is None or not flow.margin <= policy.largest_margin:
+        yield f"its margin is {flow.margin}%, above {policy.largest_margin:g}%"
+    sizes = {
+        "steps": (flow.steps, policy.least_steps),
+        "steps in its long run": (flow.long_steps, policy.least_long_steps if "stability" in policy.stages else 0),
+        "pairs at its first look": (flow.pairs, policy.least_pairs),
+        "parameters": (flow.parameters, policy.least_parameters),
+        "percent as the baseline's least progress": (flow.least_progress, policy.least_progress),
+        "of its GEMM FLOPs in FP8": (round(flow.fp8_share, 4), policy.least_fp8_share),
+    }
+    for unit, (has, least) in sizes.items():
+        if not has >= least:
+            yield f"it has {has:,} {unit}, under {least:,}"
+    backends = ", ".join(sorted({flow.backends.get(each, "none") for each in policy.recipes or flow.backends}))
+    pins = {
+        "backend": (backends, policy.backend),
+        "architecture": (flow.hardware.get("architecture"), policy.architecture),
+        "data digest": (flow.data_digest, policy.data_digest),
+        **{name: (flow.versions.get(name), version) for name, version in policy.versions.items()},
+    }
+    for name, (found, pinned) in pins.items():
+        if pinned is not None and found != pinned:
+            yield f"its {name} is {found or 'unknown'}, not {pinned}"

@@ -8,6 +8,7 @@ from functools import lru_cache
 from fp8gate.validation.logs import mllog, names, numbers
 from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import CUT_SHORT, Recording
+from fp8gate.validation.logs.templates import COLOUR, MOST_TEMPLATES, Template, Trail, pattern
 
 MOST_LINE_CHARACTERS = 10_000
 """Longer lines are dumps of configs or samples; a line of Megatron's has about 400."""
@@ -15,9 +16,9 @@ MOST_NAME_CHARACTERS = 60
 NO_LOSS_ON_THIS_RANK = -1.0
 """What torchtitan prints on pipeline stages other than the last."""
 
-_COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\\033)\[[\d;?]*[A-Za-z]")
+_DIGIT = re.compile(r"\d")
 _NUMBER = r"[-+]?(?:(?:\d+(?:[.,]\d+|\.)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
-_VALUE = rf"""["']?(?: *[:=] *| +)["']?(?:tensor\(\[?)?({_NUMBER})(?![\w%]|\.\d)"""
+_VALUE = rf"""["']?(?: *[:=] *| +)["']?(?:tensor\(\[?)?({_NUMBER})(?![\w%]|[.,]\d)"""
 _COUNT = r"""["']? *[:=#]? *\[? *(\d{1,3}(?:,\d{3})+(?![\d.])|\d{1,18}(?:\.\d+)?(?:e\+\d\d?)?)(?!\w|\.\d)"""
 # These match lines in lower case. Each starts with plain letters, which the regex engine finds fastest.
 _LOSS = re.compile(rf"(loss(?:[_/][a-z][\w/]{{0,40}}| value)?){_VALUE}")
@@ -27,7 +28,7 @@ _STEP = re.compile(rf"(step|iter(?:ation)?)(?<![a-z_/]step)(?<![a-z_/]iter){_COU
 _LLMC_STEP = re.compile(r"(?<!\w)s:(\d{1,18}) ")
 _MEGATRON_STEP = re.compile(r"iteration +(\d{1,18})/ *\d+ \|")
 _MEGATRON_HELD_OUT = re.compile(r"validation(\S*) loss at iteration (\d{1,18})([^|]*)\|")
-_MEGATRON_NANS = re.compile(r"nan iterations: +[1-9]")
+_MEGATRON_NANS = re.compile(r"nan iterations: +(\d+)")
 _MEGATRON_NAN_GRADIENT = re.compile(r"grad norm: nan.*skipped iterations: +0")
 _MEGATRON_SEED = re.compile(r"(?<!\w)seed \.{3,} (\d+)")
 _HELD_OUT_LINE = re.compile(r"(?<![\w/.-])(val|valid|validate|validation|eval|evaluation|test)\b[a-z \]:|-]{0,16}$")
@@ -49,11 +50,21 @@ _FAMILIES = {
 def read(lines: Iterable[str], also: Collection[str]) -> Recording:
     """If the output holds MLPerf events with a loss, they are read instead of the lines around them."""
     reader, events = _Reader(also), mllog.Reader(also)
+    templates: dict[bytes, Template | None] = {}
     for number, line in enumerate(lines, 1):
-        if mllog.MARKER in line:
-            events.add(line, number)
-        elif len(line) <= MOST_LINE_CHARACTERS:
-            reader.add((_COLOUR.sub("", line) if "\x1b" in line or "033[" in line else line).lower(), number)
+        if len(line) > MOST_LINE_CHARACTERS:
+            continue
+        key = pattern(line)
+        template = templates.get(key)
+        if template and (template.zero is None or line[template.zero] == "0"):
+            if template.step:
+                reader.step = int(line[template.step])
+                template.apply(line, reader.step)
+            continue
+        learn = key not in templates and len(templates) < MOST_TEMPLATES
+        template = events.add(line, number) if mllog.MARKER in line else reader.add(line, number, learn=learn)
+        if learn:
+            templates[key] = template
     official = events.finish()
     if official.is_empty():
         return reader.recording
@@ -68,29 +79,40 @@ class _Reader:
     def __init__(self, also: Collection[str]) -> None:
         self.recording = Recording("console", also)
         self.first_non_finite: int | None = None
-        self._step = 0
+        self.step = 0
         self._nan_iterations = False
+        self._trail = Trail()
         others = ["[ _/-]?".join(map(re.escape, names.words(name))) for name in also if not names.mentions_loss(name)]
         self._asked = re.compile(rf"(?<!\w)({'|'.join(others)})\)?{_VALUE}".replace("[ _/-]?", r"[\W_]{0,2}"))
         self._asks = any(others)
 
-    def add(self, line: str, number: int) -> None:
+    def add(self, raw: str, number: int, *, learn: bool) -> Template | None:
+        """Read a line. With `learn`, returns its template, unless its digits decide how it is read."""
+        line = COLOUR.sub("", raw).lower()
+        self._trail = trail = Trail()
         if "consumed samples" in line and (found := _MEGATRON_STEP.search(line)):
-            self._megatron(line, number, int(found[1]))
+            self._megatron(line, number, found)
         elif "loss at iteration" in line and (found := _MEGATRON_HELD_OUT.search(line)):
             self._megatron_held_out(line, number, found)
+            trail.regular = False
         elif "loss" in line or "trl:" in line or "tel:" in line or "bpb" in line or self._asks:
             self._any_trainer(line, number)
-        elif found := _BARE_COLUMNS.match(line):
-            self._add(f"{found[2]} loss", int(found[1]), line, number, found, 3)
+        if not trail.values and (found := _BARE_COLUMNS.match(line)):
+            trail.step = found.span(1)
+            self._add(f"{found[2]} loss", int(found[1]), line, number, found, group=3)
         if "seed ..." in line and (found := _MEGATRON_SEED.search(line)):
             self.recording.seed = found[1]
+            trail.regular = False
+        return trail.template(raw, line) if learn else None
 
-    def _megatron(self, line: str, number: int, step: int) -> None:
-        fields = self._fields(line)
-        for name, found in fields:
+    def _megatron(self, line: str, number: int, head: re.Match[str]) -> None:
+        step, self._trail.step = int(head[1]), head.span(1)
+        for name, found in self._fields(line):
             self._add(name, step, line, number, found)
-        nans = _MEGATRON_NANS.search(line)
+        counted = _MEGATRON_NANS.search(line)
+        nans = bool(counted and counted[1] != "0")
+        self._trail.zero = counted.start(1) if counted else None
+        self._trail.regular &= not nans and "loss: " in line
         if "loss: " not in line and (nans or _MEGATRON_NAN_GRADIENT.search(line)):
             # Megatron leaves a NaN loss out of the line, as it does the loss of skipped iterations.
             if series := self.recording.series("lm loss"):
@@ -117,32 +139,32 @@ class _Reader:
             return
         prefix = ""
         if found := ("global" in line and _GLOBAL_STEP.search(line)) or ("l:" in line and _LLMC_STEP.search(line)):
-            count = found[1]
+            count, self._trail.step = found[1], found.span(1)
         elif found := _STEP.search(line):
-            count = found[2]
+            count, self._trail.step = found[2], found.span(2)
             if found.start() and (held_out := _HELD_OUT_LINE.search(line, max(0, found.start() - 30), found.start())):
                 prefix = "eval " if held_out[1] == "eval" else "test " if held_out[1] == "test" else "validation "
             elif found[1] == "iter" and ", time " in line:
                 prefix = "iter "  # nanoGPT also prints an estimate, which it calls `train loss`.
         else:
             if found := _BARE_HELD_OUT.search(line):
-                self._add(found[1], self._step, line, number, found)
+                self._add(found[1], self.step, line, number, found)
             return
+        self._trail.regular &= count.isdecimal()
         try:
-            self._step = numbers.parse_step(count, commas_group=True)
+            self.step = numbers.parse_step(count, commas_group=True)
         except ValueError:
             return
         for name, found in fields:
             if prefix and not names.is_held_out(name) and names.mentions_loss(name):
                 name = prefix + name
-            if "reduced_train_loss" in line and names.is_held_out(name):
-                # NeMo repeats the last evaluation on every line.
-                series = self.recording.series(name)
-                if series and series.recent and series.recent[-1] == found[2]:
+            if found[2].startswith("-") and "memory:" in line:
+                self._trail.regular = False
+                if numbers.parse_number(found[2]) == NO_LOSS_ON_THIS_RANK:
                     continue
-            if found[2].startswith("-1.0") and float(found[2]) == NO_LOSS_ON_THIS_RANK and "memory:" in line:
-                continue
-            self._add(name, self._step, line, number, found)
+            # NeMo repeats the last evaluation on every line.
+            repeats = "reduced_train_loss" in line and names.is_held_out(name)
+            self._add(name, self.step, line, number, found, repeats=repeats)
 
     def _fields(self, line: str) -> list[tuple[str, re.Match[str]]]:
         matches = list(_LOSS.finditer(line))
@@ -157,10 +179,24 @@ class _Reader:
             fields += [(found[1], found) for found in self._asked.finditer(line)]
         return fields
 
-    def _add(self, name: str, step: int, line: str, number: int, found: re.Match[str], group: int = 2) -> None:
+    def _add(
+        self,
+        name: str,
+        step: int,
+        line: str,
+        number: int,
+        found: re.Match[str],
+        *,
+        group: int = 2,
+        repeats: bool = False,
+    ) -> None:
+        text = found[group]
+        self._trail.regular &= "," not in text and not _DIGIT.search(name)
         if not (series := self.recording.series(name)):
             return
-        text = found[group]
+        self._trail.values.append((series, found.span(group), repeats))
+        if repeats and series.recent and series.recent[-1] == text:
+            return
         if not series.steps and self.recording.format == "console":
             self.recording.format = next((family for mark, family in _FAMILIES.items() if mark in line), "console")
         if not line.endswith("\n") and found.end(group) == len(line) and numbers.looks_cut(text, series.recent):

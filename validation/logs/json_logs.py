@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import numbers
 from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import CUT_SHORT, MOST_SERIES, Recording
-from fp8gate.validation.logs.records import Layout, Runs
+from fp8gate.validation.logs.records import BLOCK_ROWS, Layout, Runs
 
 MOST_NESTING = 32
 """Levels of objects in one record. Real logs have up to three."""
@@ -107,17 +109,22 @@ def _records_in(document: dict[str, Any]) -> Iterable[Any]:
 def _read_records(records: Iterable[tuple[int, Any]], format: str, also: Collection[str], place: str) -> Runs:
     runs: Runs = {}
     layouts: dict[tuple[str, ...], Layout] = {}
-    for number, record in records:
-        if not isinstance(record, dict):
-            continue
-        if dict in map(type, record.values()):
-            record = dict(_flatten(record, "", 1))
-        header = tuple(record)
+    flat = (
+        (tuple(fields), list(fields.values()), number)
+        for number, record in records
+        if isinstance(record, dict)
+        for fields in [dict(_flatten(record, "", 1)) if dict in map(type, record.values()) else record]
+    )
+    for header, alike in groupby(flat, key=itemgetter(0)):
         if header not in layouts:
             if len(layouts) >= MOST_SERIES:
                 raise CannotJudge(f"its records have more than the limit of {MOST_SERIES:,} different sets of keys")
             layouts[header] = Layout(header, runs, format, also, place=place, commas_group=True)
-        layouts[header].add(list(record.values()), number)
+        while block := list(islice(alike, BLOCK_ROWS)):
+            _, rows, numbered = zip(*block, strict=True)
+            if not layouts[header].add_block(rows, numbered):
+                for _, row, number in block:
+                    layouts[header].add(row, number)
     return runs
 
 

@@ -1,12 +1,14 @@
 """MLPerf's `:::MLLOG` lines."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import numbers
 from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import CUT_SHORT, Recording
+from fp8gate.validation.logs.templates import Template
 
 MARKER = ":::MLLOG"
 QUALITY = "eval_accuracy"
@@ -20,7 +22,8 @@ class Reader:
         self._decode = json.JSONDecoder().raw_decode
         self._quality: Sequence[float] | None = None
 
-    def add(self, line: str, number: int) -> None:
+    def add(self, line: str, number: int) -> Template | None:
+        """Read a line, and return its template if it is a plain value at a step."""
         try:
             event, _ = self._decode(line.partition(MARKER)[2].lstrip())
             name, value, metadata = str(event["key"]), event["value"], dict(event.get("metadata") or {})
@@ -29,14 +32,14 @@ class Reader:
                 self._recording.notes.append(CUT_SHORT)
             elif QUALITY in line or "loss" in line:
                 raise CannotJudge(f"line {number} is not a valid mllog event: {error}") from error
-            return
+            return None
         if name == "seed":
             self._recording.seed = self._recording.seed or str(value)
         elif name == "run_stop" and metadata.get("status", "success") != "success":
             self._recording.notes.append(Note(f"the run stopped with status {metadata['status']!r}"))
         axis = next((axis for axis in AXES if axis in metadata), None)
         if axis is None or value is None:
-            return
+            return None
         for each, cell in value.items() if isinstance(value, dict) else [(name, value)]:
             if series := self._recording.series(each, AXES[axis], keep=each == QUALITY):
                 if each == QUALITY:
@@ -45,6 +48,12 @@ class Reader:
                     series.add_cell(numbers.parse_step(metadata[axis]), cell, "line", number)
                 except ValueError as error:
                     series.spoil(f"line {number}: {error}")
+                places = [re.search(rf'"{key}": *([\d.e+-]+)[,}}]', line) for key in (axis, "value")]
+                if each == name and name.replace("_", "").isalpha() and places[0] and places[1]:
+                    plain = places[0][1] == str(metadata[axis]) and places[0][1].isdecimal() and not series.damage
+                    if plain and line.count('"value"') == 1:
+                        return Template(slice(*places[0].span(1)), ((series, slice(*places[1].span(1)), False),))
+        return None
 
     def finish(self) -> Recording:
         values = self._quality

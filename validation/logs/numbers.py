@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 BLANKS = frozenset({"", "-", "--", "n/a", "#n/a", "na", "null", "none"})
 LARGEST_STEP = 2**62
 EXACT_DECIMALS = 6
 """A loss cut after this many decimals is off by far less than any margin."""
+_DIGITS = len(str(LARGEST_STEP))
 _GROUP_MARKS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -33,7 +35,7 @@ def parse_step(cell: object, *, commas_group: bool = False) -> int:
     """A whole number from 0 up. Raises ValueError with the reason."""
     if isinstance(cell, str):
         text = cell.strip()
-        if text.isdecimal() and len(text) < len(str(LARGEST_STEP)):
+        if text.isdecimal() and len(text) < _DIGITS:
             return int(text)
         if _AMBIGUOUS.fullmatch(text):
             if not (commas_group and "," in text):
@@ -52,6 +54,15 @@ def parse_step(cell: object, *, commas_group: bool = False) -> int:
     ):
         return int(number)
     raise ValueError(f"the step {str(cell)[:40]!r} is not a whole number from 0 up")
+
+
+def plain_steps(cells: Sequence[Any]) -> list[int] | None:
+    """The steps, if each cell is an integer or only digits."""
+    kinds = set(map(type, cells))
+    if kinds != {int} and not (kinds == {str} and all(map(str.isdecimal, cells)) and max(map(len, cells)) < _DIGITS):
+        return None
+    steps = list(map(int, cells))
+    return steps if min(steps) >= 0 and max(steps) < LARGEST_STEP else None
 
 
 def looks_cut(text: str, earlier: Sequence[str]) -> bool:

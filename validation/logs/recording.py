@@ -2,7 +2,8 @@
 
 from array import array
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,25 @@ class Series:
         if isinstance(cell, str):
             self.recent.append(cell)
         self.add(step, value)
+        return True
+
+    def add_cells(self, steps: Sequence[int], cells: Sequence[Any]) -> bool:
+        """Add many cells at once if all are plain numbers. Returns false, having added none, if not."""
+        kinds = set(map(type, cells))
+        if len(self.steps) + len(cells) > MOST_POINTS or not (kinds == {str} or kinds <= {float, int}):
+            return False
+        plain = cells
+        if self._decimal_commas:
+            if kinds != {str} or "." in "".join(cells):
+                return False
+            plain = [cell.replace(",", ".") for cell in cells]
+        try:
+            self.values.extend(array("d", map(float, plain)))
+        except (ValueError, OverflowError):
+            return False
+        self.steps.extend(steps)
+        if kinds == {str}:
+            self.recent.extend(cells[-RECENT_NUMBERS:])
         return True
 
     def spoil(self, reason: str) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import names, numbers
@@ -9,6 +11,7 @@ from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import Recording, Series
 
 MOST_RUNS = 10_000
+BLOCK_ROWS, LEAST_BLOCK_ROWS = 512, 8
 RUN_COLUMNS = ("runid", "runuuid", "run", "runname")
 SPLIT_COLUMNS = ("split", "phase", "mode", "stage", "subset", "set", "type", "event")
 METRIC_COLUMNS = ("key", "metric", "metricname", "tag", "name")
@@ -80,10 +83,27 @@ class Layout:
                     series.spoil(f"{self._place} {number}: {error}")
             return
         for index, series in targets:
-            if series.add_cell(step, row[index], self._place, number):
-                self._last_filled[index] = row
-            elif not self._wandb and not self._is_other_kind(row, index):
-                series.blanks.append(step)
+            self._add_cell(series, step, row, index, number)
+
+    def add_block(self, rows: Sequence[Sequence[Any]], numbered: Sequence[int]) -> bool:
+        """What `add` does for each row, but column by column, which is faster. Returns false if it must decline."""
+        if self._context or self._step is None or len(rows) < LEAST_BLOCK_ROWS:
+            return False
+        steps = numbers.plain_steps([row[self._step] for row in rows])
+        if steps is None:
+            return False
+        for index, series in self._find_targets(rows[0]):
+            cells, kept = [row[index] for row in rows], steps
+            if self._wandb or len(series.blanks) > len(series.steps) + BLOCK_ROWS:
+                # So sparse a series gets no note for its blanks.
+                filled = [cell is not None and cell != "" for cell in cells]
+                cells, kept = list(compress(cells, filled)), list(compress(steps, filled))
+            if not series.add_cells(kept, cells):
+                for step, row, number in zip(steps, rows, numbered, strict=True):
+                    self._add_cell(series, step, row, index, number)
+            elif len(kept) == len(steps):
+                self._last_filled[index] = rows[-1]
+        return True
 
     def ends_cut(self, row: Sequence[str], last: int) -> bool:
         """Whether the cell at `last`, with which the file ends, is a wanted number that has lost digits."""
@@ -92,6 +112,12 @@ class Layout:
         cell = row[last]
         wanted = [series for index, series in self._find_targets(row) if index == last and cell.strip()]
         return any(numbers.looks_cut(cell, series.recent) for series in wanted)
+
+    def _add_cell(self, series: Series, step: int, row: Sequence[object], index: int, number: int) -> None:
+        if series.add_cell(step, row[index], self._place, number):
+            self._last_filled[index] = row
+        elif not self._wandb and not self._is_other_kind(row, index):
+            series.blanks.append(step)
 
     def _is_other_kind(self, row: Sequence[object], index: int) -> bool:
         """Whether the row holds what rows with a value at `index` do not, as Lightning's rows of learning rates do."""

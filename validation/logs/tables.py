@@ -9,7 +9,7 @@ from itertools import islice
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import names, numbers
 from fp8gate.validation.logs.recording import CUT_SHORT
-from fp8gate.validation.logs.records import Layout, Runs
+from fp8gate.validation.logs.records import BLOCK_ROWS, Layout, Runs
 
 SPACES = " "
 DELIMITERS = ("\t", ";", ",", "|", SPACES)
@@ -52,10 +52,54 @@ def find_shape(head: str) -> Shape | None:
 
 
 def read(lines: Iterable[str], shape: Shape, also: Collection[str]) -> Runs:
-    runs: Runs = {}
-    layout = Layout(shape.header, runs, "table", also, place="line", commas_group=shape.delimiter == ",")
-    header, width = [name.strip() for name in shape.header], len(shape.header)
-    line, number, previous_width = "", shape.first_line, 0
+    table = _Table(shape, also)
+    rows = _numbered_rows(lines, shape)
+    while block := list(islice(rows, BLOCK_ROWS)):
+        cells, numbered, texts = zip(*block, strict=True)
+        regular = texts[-1].endswith("\n") and set(map(len, cells)) == {table.last_width} == {len(shape.header)}
+        if not (regular and table.layout.add_block(cells, numbered)):
+            for row, number, line in block:
+                table.add(row, number, line)
+    return table.runs
+
+
+class _Table:
+    def __init__(self, shape: Shape, also: Collection[str]) -> None:
+        self.runs: Runs = {}
+        self.layout = Layout(shape.header, self.runs, "table", also, place="line", commas_group=shape.delimiter == ",")
+        self.last_width = 0
+        self._header = [name.strip() for name in shape.header]
+        self._spaces = shape.delimiter == SPACES
+
+    def add(self, row: list[str], number: int, line: str) -> None:
+        cells, width = len(row), len(self._header)
+        if not any(map(str.strip, row)):
+            return
+        if row[0].strip() == self._header[0] != "":
+            if [name.strip() for name in row] != self._header:
+                raise CannotJudge(f"line {number} starts a table with other columns; save it as its own file")
+            return
+        if not self.last_width and not _DIGIT.search(line):
+            return  # A row of units, or a rule under the header.
+        if cells > width and any(map(str.strip, row[width:])):
+            raise CannotJudge(
+                f"line {number} has {cells} fields but the table has {width} columns; "
+                "if numbers hold commas, quote them or separate the fields with semicolons"
+            )
+        row += [""] * (width - cells)
+        if not line.endswith("\n") and (cells < self.last_width or self.layout.ends_cut(row, cells - 1)):
+            for recording in self.runs.values():
+                recording.notes.append(CUT_SHORT)
+            return
+        if cells < width and self._spaces:
+            raise CannotJudge(f"line {number} has {cells} of {width} fields, and spaces cannot show which is blank")
+        self.layout.add(row, number)
+        self.last_width = cells
+
+
+def _numbered_rows(lines: Iterable[str], shape: Shape) -> Iterator[tuple[list[str], int, str]]:
+    """Each row under the header, with the number and the text of its last line."""
+    line, number = "", shape.first_line
 
     def track() -> Iterator[str]:
         nonlocal line, number
@@ -66,30 +110,9 @@ def read(lines: Iterable[str], shape: Shape, also: Collection[str]) -> Runs:
 
     try:
         for row in _rows(track(), shape.delimiter):
-            cells = len(row)
-            if not any(map(str.strip, row)) or row[0].strip() == header[0] != "":
-                if any(map(str.strip, row)) and [name.strip() for name in row] != header:
-                    raise CannotJudge(f"line {number} starts a table with other columns; save it as its own file")
-                continue
-            if not previous_width and not _DIGIT.search(line):
-                continue  # A row of units, or a rule under the header.
-            if cells > width and any(map(str.strip, row[width:])):
-                raise CannotJudge(
-                    f"line {number} has {cells} fields but the table has {width} columns; "
-                    "if numbers hold commas, quote them or separate the fields with semicolons"
-                )
-            row += [""] * (width - cells)
-            if not line.endswith("\n") and (cells < previous_width or layout.ends_cut(row, cells - 1)):
-                for recording in runs.values():
-                    recording.notes.append(CUT_SHORT)
-                break
-            if cells < width and shape.delimiter == SPACES:
-                raise CannotJudge(f"line {number} has {cells} of {width} fields, and spaces cannot show which is blank")
-            layout.add(row, number)
-            previous_width = cells
+            yield row, number, line
     except csv.Error as error:
         raise CannotJudge(f"line {number}: {error}") from error
-    return runs
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:

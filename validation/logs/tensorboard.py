@@ -46,7 +46,7 @@ _SCHEMA = """
 
 
 def is_events(head: bytes) -> bool:
-    return len(head) >= _HEADER.size and bool(_checksums([head[:8]])[0] == _HEADER.unpack_from(head)[1])
+    return len(head) >= _HEADER.size and bool(_checksum(head[:8]) == _HEADER.unpack_from(head)[1])
 
 
 def read(blocks: Iterable[bytes], recording: Recording, also: Collection[str], prefix: str = "") -> None:
@@ -89,7 +89,7 @@ def _batches(blocks: Iterable[bytes], recording: Recording) -> Iterator[list[byt
         while start + _HEADER.size <= len(data):
             length, checksum = _HEADER.unpack_from(data, start)
             if length not in lengths:
-                lengths[length] = int(_checksums([data[start : start + 8]])[0])
+                lengths[length] = _checksum(data[start : start + 8])
             if lengths[length] != checksum or length > MOST_RECORD_BYTES:
                 raise CannotJudge("the event file is damaged: a record's length is wrong")
             end = start + _HEADER.size + length + _CHECKSUM.size
@@ -111,16 +111,21 @@ def _verify(records: list[bytes]) -> None:
         by_length[len(record)].append(record)
     for length, group in by_length.items():
         if length <= MOST_CHECKED_BYTES:
-            stored = np.frombuffer(b"".join([record[-_CHECKSUM.size :] for record in group]), "<u4")
-            if (_checksums([record[: -_CHECKSUM.size] for record in group]) != stored).any():
+            rows = np.frombuffer(b"".join(group), np.uint8).reshape(len(group), length)
+            stored = rows[:, -_CHECKSUM.size :].copy().view("<u4")[:, 0]
+            if (_checksums(rows[:, : -_CHECKSUM.size]) != stored).any():
                 raise CannotJudge("the event file is damaged: a record fails its checksum")
 
 
-def _checksums(messages: list[bytes]) -> NDArray[np.uint32]:
-    """TFRecord's masked CRC-32C of messages of one length."""
+def _checksum(message: bytes) -> int:
+    return int(_checksums(np.frombuffer(message, np.uint8)[None])[0])
+
+
+def _checksums(messages: NDArray[np.uint8]) -> NDArray[np.uint32]:
+    """TFRecord's masked CRC-32C of each row."""
     table = _crc_table()
     crc = np.full(len(messages), 0xFFFFFFFF, dtype=np.uint32)
-    for column in np.frombuffer(b"".join(messages), np.uint8).reshape(len(messages), len(messages[0])).T:
+    for column in messages.T:
         crc = table[(crc ^ column) & 0xFF] ^ (crc >> 8)
     crc = ~crc
     return np.asarray(((crc >> 15) | (crc << 17)) + np.uint32(_MASK_OFFSET), dtype=np.uint32)

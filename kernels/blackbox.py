@@ -17,8 +17,8 @@ LEAST_SIDE = 128
 """Rows that the probes fill."""
 UNSPLIT_SIDE = 4096
 """Rows at which a GPU library has enough tiles not to split K, which would look like promotion."""
-EXPONENTS = range(7, -10, -1)
-"""Of the powers of two that every FP8 format holds."""
+EXPONENTS = range(7, -7, -1)
+"""Of the powers of two that are normal in every FP8 format."""
 BIG = 2.0 ** EXPONENTS[0]
 SMALL_PRODUCTS = 31
 """With the big one they fill a group on Hopper. Their sum is exact in BF16, and odd, so it needs the last bit."""
@@ -32,16 +32,18 @@ GROWTH_ROWS = 256
 @dataclass(frozen=True)
 class Identified:
     bits: int
-    """Fraction bits that a sum keeps: 13 on Hopper and Ada, 23 in FP32. 32 means at least so many."""
+    """Fraction bits that a sum keeps: 13 on Hopper and Ada, 23 in FP32. 26 means at least so many, and 0 a wrong sum."""
     promote_every: int | None
     """Products after which a narrow sum moves to a wider one. None if it is not narrow, or stays past 4064."""
 
     @property
     def narrow(self) -> bool:
         """Whether a product that this sum loses would survive in FP32, so that promotion can be seen."""
-        return self.bits + 2 <= FLOAT32_FRACTION_BITS
+        return 0 < self.bits <= FLOAT32_FRACTION_BITS - 2
 
     def __str__(self) -> str:
+        if not self.bits:
+            return "even a sum of equal products is wrong"
         kept = f"sums keep {self.bits} fraction bits"
         if not self.narrow:
             return kept + (", at least as many as FP32" if self.bits >= FLOAT32_FRACTION_BITS else "")

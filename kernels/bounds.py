@@ -88,10 +88,11 @@ class Agreement:
             side = "large" if self.gain > 1 else "small"
             parts.append(f"{100 * abs(self.gain - 1):.3g}% too {side} (limit {100 * self.gain_limit:.2g}%)")
         if first := self.first:
-            parts.append(
-                f"{self.wrong} of {self.size} values out of bounds (RMS error {100 * self.error:.3g}%), first at "
-                f"{list(first.at)}: {first.got:.6g} for {first.expected:.6g} (limit ±{first.bound:.2g})"
-            )
+            wrong = f"{self.wrong} of {self.size} values out of bounds"
+            value = f"first at {list(first.at)}: {first.got:.6g} for {first.expected:.6g}"
+            if math.isfinite(first.got - first.expected):
+                wrong, value = f"{wrong} (RMS error {100 * self.error:.3g}%)", f"{value} (limit {first.bound:.2g} off)"
+            parts.append(f"{wrong}, {value}")
         return "; ".join(parts)
 
 

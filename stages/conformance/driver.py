@@ -60,7 +60,8 @@ def drive(subject: LayerSubject, case: LayerCase) -> Iterator[Pass]:
 
 def _forward(subject: LayerSubject, layer: nn.Module, number: int, step: Step, layout: str) -> Pass:
     device, training = subject.device, step.action != "evaluate"
-    x, dy = (Handed(each.to(activation_dtype(device)), layout, device) for each in (step.x, step.dy))
+    dtype = torch.bfloat16 if _weight(layer).dtype == torch.bfloat16 else activation_dtype(device)
+    x, dy = (Handed(each.to(dtype), layout, device) for each in (step.x, step.dy))
     x.tensor.requires_grad_(training and step.action != "frozen_input")
     _weight(layer).requires_grad_(step.action != "frozen_weight")
     layer.train(training)

@@ -1,6 +1,6 @@
 """The operands that a block-scaled GEMM is shown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,7 +55,7 @@ class Plan:
         return plain and self.shape[2] <= LONG_K and not any(length % TILE for length in self.shape)
 
 
-def plans(subject: Subject) -> Iterator[Plan]:
+def product_plans(subject: Subject) -> Iterator[Plan]:
     cube = (TILE, TILE, TILE)
     for gemm in GEMMS:
         yield Plan("varied magnitudes", (256, 256, 256), gemm=gemm)
@@ -83,12 +83,17 @@ def plans(subject: Subject) -> Iterator[Plan]:
     for shape in ((128, 128, 144), (45, 150, 300)):
         yield Plan("ragged and padded", shape, layout="padded")
     yield Plan("very long K", (128, 128, 32768), "normal")
+
+
+def behaviour_plans(subject: Subject) -> Iterator[Plan]:
+    """Cases that mean something only once ordinary products are right."""
+    on_cpu = subject.device.type == "cpu"
     yield Plan("non-finite codes", (128, 128, 256), "non-finite", check="non-finite")
     yield Plan("repeated calls", (256, 256, 256) if on_cpu else (2048, 2048, 1024), check="repeats", calls=CALLS)
 
 
-def gemm_cases(subject: Subject, seed: int) -> Iterator[GemmCase]:
-    for plan in plans(subject):
+def gemm_cases(subject: Subject, seed: int, plans: Iterable[Plan]) -> Iterator[GemmCase]:
+    for plan in plans:
         m, n, k = (round_up(length, subject.multiple) for length in plan.shape)
         name = f"{plan.name}, {plan.gemm} {m}x{n}x{k}"
         random = stream(seed, name)

@@ -39,7 +39,7 @@ def run_gemm(subject: GemmSubject, case: GemmCase) -> Iterator[list[Outcome]]:
             for each, values in zip(handed, _arguments(*on_device[variant]), strict=True):
                 each.refill(values)
         result = call_gemm(subject, *(each.tensor for each in handed))
-        where = f'"{case.name}"' + (f", call {call + 1} of {case.calls}" if case.calls > 1 else "")
+        where = f'In "{case.name}"' + (f", call {call + 1} of {case.calls}" if case.calls > 1 else "")
         names = ("a", "a_descale", "b", "b_descale")
         if overwritten := [name for name, each in zip(names, handed, strict=True) if not each.intact]:
             yield [Outcome("inputs", case.name, Status.FAIL, f"{where}: wrote to {' and '.join(overwritten)}")]

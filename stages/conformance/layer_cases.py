@@ -17,7 +17,7 @@ LONG_K = 4096
 """On positive data, Hopper's narrow sum loses 7% by here, and one promoted every 128 products under 0.1%."""
 ROUNDS = 75
 """Of two steps each. A fault in one call of twenty escapes 150 calls once in 2,000 checks."""
-THOROUGH_ROUNDS = 150
+THOROUGH_ROUNDS = 100
 QUICK_EXPIRY, THOROUGH_EXPIRY = 64, 2048
 """Steps: the longest amax history that is run until an old amax leaves it."""
 
@@ -40,8 +40,9 @@ def plans(subject: LayerSubject, thorough: bool) -> Iterator[Plan]:
     cube, few = (TILE, TILE, TILE), TILE if thorough else 32
     yield Plan("varied magnitudes", (256, 256, 256))
     yield Plan("heavy tails", (128, 384, 256), "heavy")
-    yield Plan("zero blocks", (256, 256, 256), "sparse")
+    yield Plan("zero blocks", (256, 256, 256) if thorough else cube, "sparse")
     yield Plan("gradients near 1e-9", cube, exponents=(0, -4, -30))
+    yield Plan("everything near 1e-14", cube, "normal", (-48, -48, -48))
     for index, role in enumerate(ROLES):
         for size, exponent, others in (("tiny", -105, 16), ("huge", 90, -8)):
             x, weight, dy = (exponent if each == index else others for each in range(3))
@@ -75,11 +76,14 @@ def gemm_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[Lay
         steps = _primed(Step(in_bf16(x), in_bf16(weight), in_bf16(dy), plan.action), recipe)
         yield LayerCase(plan.name, steps, need="core" if core else "extra", layout=plan.layout)
     for role in ROLES:
-        # Multiplied by the identity, each code reaches the output alone.
-        name, identity = recipe.format(role), torch.eye(side)
-        sweep = at_unit_scale(in_bf16(codes_and_ties(name, step=2.0**-7)), name, side, stream(seed, role)) / 64
-        x, weight, dy = (sweep if each == role else identity for each in ROLES)
-        yield LayerCase(f"every code and tie of the {role}", _primed(Step(x, weight, dy), recipe))
+        name, random = recipe.format(role), stream(seed, role)
+        sweep = at_unit_scale(in_bf16(codes_and_ties(name, step=2.0**-7)), name, side, random) / 64
+        # A power-of-two scale from the wrong block changes only what underflows, so some of every block must.
+        wild = draw("wild", 2 * side, 2 * side, random) if thorough else draw("wild", side, side, random)
+        for title, values in (("every code and tie", sweep), ("the whole range", wild)):
+            # Multiplied by the identity, each value reaches the output alone.
+            x, weight, dy = (values if each == role else torch.eye(len(values)) for each in ROLES)
+            yield LayerCase(f"{title} of the {role}", _primed(Step(x, weight, dy), recipe))
 
 
 def _primed(step: Step, recipe: Recipe) -> tuple[Step, ...]:

@@ -18,13 +18,17 @@ Case = CastCase | GemmCase | LayerCase
 
 ATTEMPTS = 40
 """Runs spent on one failure: enough to halve three sides of 256 down to the least, trying both halves."""
+MOST_CALLS = 32
+"""In a case that is still worth cutting down: a layer's life has about twenty."""
 LEAST_SIDE = 16
 """No side is cut finer than this, which FP8 GEMMs on a GPU ask for."""
 
 
 def shrink(case: Case, subject: Subject, fails: Callable[[Case], bool]) -> Case:
-    """Greedily. A failure that needs repeated calls is too rare to follow, and is kept whole."""
-    if not isinstance(case, CastCase) and case.check == "repeats":
+    """Greedily. A failure that needs many calls is too rare or too slow to follow, and is kept whole."""
+    if isinstance(case, GemmCase) and case.calls > MOST_CALLS:
+        return case
+    if isinstance(case, LayerCase) and case.rounds * sum(step.times for step in case.steps) > MOST_CALLS:
         return case
     candidates = _smaller(case, subject)
     for _ in range(ATTEMPTS):

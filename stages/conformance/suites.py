@@ -15,7 +15,7 @@ from fp8gate.stages.conformance import casts, definition, gemms, layer_cases, la
 from fp8gate.stages.conformance.cast_cases import CastCase, cast_cases
 from fp8gate.stages.conformance.driver import activation_dtype
 from fp8gate.stages.conformance.evidence import save
-from fp8gate.stages.conformance.gemm_cases import GemmCase, gemm_cases
+from fp8gate.stages.conformance.gemm_cases import GemmCase, behaviour_plans, gemm_cases, product_plans
 from fp8gate.stages.conformance.outcomes import Outcome, as_report, failure, guarded, summarise
 from fp8gate.stages.conformance.shrinking import Case, shrink
 from fp8gate.stages.conformance.steps import LayerCase, Step, settled
@@ -50,8 +50,12 @@ def check_layer(subject: LayerSubject, *, seed: int = 0, evidence: Path | None =
 def check_gemm(subject: GemmSubject, *, seed: int = 0, evidence: Path | None = None) -> Report:
     """The report's `extra` says how the function was seen to accumulate, and its error against K."""
     seen: dict[str, Any] = {"accumulation": None, "error_against_k": None}
-    outcomes = _run_all(gemm_cases(subject, seed), subject, None, evidence)
-    outcomes += guarded(gemms.describe_gemm(subject, seed, seen), "the probe of its accumulation", "extra")
+    outcomes = _run_all(gemm_cases(subject, seed, product_plans(subject)), subject, None, evidence)
+    if not failure(outcomes):
+        outcomes += _run_all(gemm_cases(subject, seed, behaviour_plans(subject)), subject, None, evidence)
+    probed = guarded(gemms.describe_gemm(subject, seed, seen), "the probe of its accumulation", "extra")
+    if not failure(outcomes):
+        outcomes += probed
     return replace(as_report(summarise(subject.recipe.name, gemms.CLAIMS, outcomes)), extra=seen)
 
 

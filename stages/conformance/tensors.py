@@ -42,6 +42,8 @@ def draw(kind: str, rows: int, columns: int, random: torch.Generator) -> Tensor:
                 x *= _per_block(rows, columns, block, random)
         case "heavy":
             x *= torch.randn(rows, columns, generator=random).mul(2.5).exp()
+        case "wild":
+            x *= torch.randn(rows, columns, generator=random).mul(4).exp()
         case "positive":
             x = x.abs() + 0.5
         case "sparse":

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 from fp8gate.validation.errors import CannotJudge
@@ -29,6 +30,13 @@ def make_home() -> Path:
     except OSError as error:
         raise CannotJudge(f"cannot keep state in {folder}: {error.strerror}; set FP8GATE_HOME") from error
     return folder
+
+
+def new_log() -> Path:
+    """Where one command's child processes write."""
+    folder = make_home() / "logs"
+    folder.mkdir(exist_ok=True)
+    return folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
 
 
 def switch_off_telemetry() -> None:

@@ -10,7 +10,7 @@ from fp8gate.pipelines.setup import Setup, inputs_of
 from fp8gate.pipelines.workers import Advance
 from fp8gate.validation.arms import BASELINE, TRAIN_LOSS, ArmWriter, Request
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Finding, failed
+from fp8gate.validation.findings import Finding
 
 if TYPE_CHECKING:
     from fp8gate.stages.plan import Plan
@@ -44,7 +44,7 @@ def survey(advance: Advance, config: Config) -> Setup:
         variables=environment.variables(),
         code_digest=environment.code_digest(),
         data_digest=workload.data_digest,
-        parameters=plan.check_model(),
+        parameters=plan.count_parameters(),
         epochs=longest / workload.training_tokens if workload.training_tokens else None,
         backends={name: backend.name for name, backend in plan.backends.items()},
         emulated=tuple(name for name, backend in plan.backends.items() if backend.emulated),
@@ -52,16 +52,7 @@ def survey(advance: Advance, config: Config) -> Setup:
 
 
 def conformance(advance: Advance, config: Config, setup: Setup, recipe: str, evidence: Path) -> list[Finding]:
-    from fp8gate.stages.conformance import check_backend
-    from fp8gate.stages.invariants import check_model
-
-    plan, seed = _plan_for(config, setup), config.parity.planned_seeds[0]
-    backend = plan.backends[recipe]
-    findings = check_backend(backend, seed=seed, evidence=evidence)
-    backend.close()
-    if failed(findings):
-        return findings
-    return findings + check_model(lambda each: plan.trainer(each, seed=seed, backend=backend), config, evidence)
+    return _plan_for(config, setup).check_conformance(recipe, config.parity.planned_seeds[0], evidence)
 
 
 def arm(advance: Advance, config: Config, setup: Setup, request: Request, folder: Path, evidence: Path) -> None:

@@ -1,40 +1,34 @@
 """Starting what a flow needs, running it, and recording its verdict."""
 
 import contextlib
-import os
-import uuid
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from fp8gate.conf.schema import Config
 from fp8gate.pipelines import jobs
 from fp8gate.pipelines.commits import Revision
-from fp8gate.pipelines.home import make_home
+from fp8gate.pipelines.home import make_home, new_log
 from fp8gate.pipelines.orchestration import await_records, connected, prefect_server
 from fp8gate.pipelines.progress import Meter
 from fp8gate.pipelines.setup import Setup
 from fp8gate.pipelines.tracking import Tracker
-from fp8gate.pipelines.workers import Workers
+from fp8gate.pipelines.workers import Workers, default_count
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.evidence import Evidence
 from fp8gate.validation.findings import Report
 
-MOST_CPU_WORKERS = 8
-"""Each holds its own torch, about 400 MB."""
 MANY_EPOCHS = 4
 """Beyond this, a language model starts to learn its training data by heart."""
 
 
 def launch(config: Config, directory: Path, revision: Revision) -> Report:
     """Judge `config` with `directory` as the workers' working directory."""
-    home = make_home()
-    (home / "logs").mkdir(exist_ok=True)
-    log = home / "logs" / f"{uuid.uuid4().hex[:12]}.log"
+    home, log = make_home(), new_log()
     with Workers(directory, log) as workers, prefect_server(home, log) as url, Meter() as meter:
         workers.grow_to(1)
         setup = workers.call(meter.advance, jobs.survey, config)
         meter.say(_introduction(config, setup, revision))
-        workers.grow_to(count := worker_count(config, setup))
+        workers.grow_to(count := config.workers or default_count(setup.hardware["device"]))
         # Imported only now, after the settings that Prefect reads on import.
         from prefect.task_runners import ThreadPoolTaskRunner
 
@@ -65,11 +59,6 @@ def launch(config: Config, directory: Path, revision: Revision) -> Report:
                 report.errors.append(f"the verdict was not recorded: {error}")
             await_records(flow_run, session.tasks)
     return report
-
-
-def worker_count(config: Config, setup: Setup) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return config.workers or (min(cores, MOST_CPU_WORKERS) if setup.hardware["device"] == "cpu" else 1)
 
 
 def _evidence(config: Config, setup: Setup, revision: Revision) -> Evidence:

@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from fp8gate.conf.schema import Config
+from fp8gate.kernels.recipes import FLAVOURS
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.policy import Policy
 
@@ -42,11 +43,11 @@ def load_config(overrides: Sequence[str] = (), file: Path | None = None) -> Conf
 
 
 def from_settings(settings: dict[str, Any]) -> Config:
-    definitions = settings.get("recipe")
+    definitions, flavour = settings.get("recipe"), settings.get("flavour", FLAVOURS[0])
     for name, fields in definitions.items() if isinstance(definitions, dict) else ():
         if not (RECIPE_NAME.fullmatch(str(name)) and isinstance(fields, dict)):
             raise CannotJudge(f"recipe.{name} must be a mapping, named with letters, digits, - and _, and not bf16")
-        if fields.setdefault("flavour", settings["flavour"]) != settings["flavour"]:
+        if fields.setdefault("flavour", flavour) != flavour:
             raise CannotJudge(f"recipe.{name}.flavour cannot differ from the run's; set flavour={fields['flavour']}")
         fields["name"] = name
     return checked(Config, settings)

@@ -18,6 +18,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Advance = Callable[[int], None]
 """A job's first argument, which it calls with the number of steps that it has just finished."""
+MOST_CPU_WORKERS = 8
+"""Each holds its own torch, about 400 MB."""
+
+
+def default_count(device: str) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MOST_CPU_WORKERS) if device == "cpu" else 1
 
 
 class Workers:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fp8gate.kernels.backends import Backend
+from fp8gate.stages.conformance import save_layer
 from fp8gate.stages.precision import is_selected
 from fp8gate.stages.probes.flops import flop_shares
 from fp8gate.stages.probes.inspector import Inspector, Problem, Watched
@@ -92,7 +93,8 @@ class Probes:
             )
             for name, master in masters.items()
         }
-        self.inspector = Inspector(trainer.model, layers, trainer.backend)
+        save = functools.partial(save_layer, evidence, trainer.backend) if evidence and trainer.backend else None
+        self.inspector = Inspector(trainer.model, layers, trainer.backend, save)
 
     def is_due(self, step: int) -> bool:
         train = self.trainer.config.train

@@ -15,6 +15,7 @@ from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Backend
 from fp8gate.stages.arm import Probes, evaluate
 from fp8gate.stages.probes.gemms import error_and_gain
+from fp8gate.stages.probes.reductions import check_model_reductions
 from fp8gate.stages.trainer import Trainer, blocks_of
 from fp8gate.validation.findings import Finding, Status, failed
 
@@ -44,7 +45,9 @@ def check_model(new_trainer: NewTrainer, config: Config, evidence: Path | None =
             probes.step(lambda step, metrics: None)
         findings = probes.findings("conformance")
         assert trainer.backend
-        finding = functools.partial(Finding, "conformance", subject=trainer.backend.recipe.name)
+        subject = trainer.backend.recipe.name
+        findings += check_model_reductions(trainer.model, trainer.device, subject)
+    finding = functools.partial(Finding, "conformance", subject=subject)
     if failed(findings):
         return findings
     try:

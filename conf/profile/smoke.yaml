@@ -4,9 +4,9 @@ recipes: [delayed, tensorwise, blockwise, mxfp8]
 
 train:
   steps: 150
-  batch_size: 8
+  batch_size: 4
   sequence_length: 64
-  learning_rate: 1.0e-3
+  learning_rate: 6.0e-4
   evaluations: 2
   evaluation_batches: 16
 

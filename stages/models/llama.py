@@ -60,9 +60,11 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         q, k, v = (each.transpose(1, 2) for each in (_rotate(q, rotation), _rotate(k, rotation), v))
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        y: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        y: Tensor = self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
         return y
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool = True) -> Tensor:
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
 class Mlp(nn.Module):

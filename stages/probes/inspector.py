@@ -44,8 +44,8 @@ class Problem:
     replay: str = ""
 
 
-SaveEvidence = Callable[[str, Call, Tensor, Mapping[str, Tensor]], str]
-"""Given a failing layer's name, call, weight and delayed scales, returns a command that replays them."""
+SaveEvidence = Callable[[str, Tensor, Tensor, Tensor, Mapping[str, Tensor]], str]
+"""Given a failing layer's name, input, weight, output gradient and delayed scales, returns a command that replays them."""
 
 
 class Inspector:
@@ -93,12 +93,16 @@ class Inspector:
         if call.dy is not None and layer.weight.requires_grad and trace.dweight is None:
             self.problems["masters"].append(Problem(step, name, "wgrad", "never reaches the weight that is trained"))
         scales = {role: each.scale for role, each in before.items()}
+
+        def save() -> str:
+            return self.save(name, call.x, weight, call.dy, scales) if self.save and call.dy is not None else ""
+
         metrics = {}
         for gemm in gemms_of(call, weight, layer.bias, trace.dweight if alone else None):
             if not all(bool(each.isfinite().all()) for each in (gemm.a, gemm.b)):
                 continue  # The cause lies upstream, and the stability stage reports the NaN.
             reading = read(gemm, self.backend if layer.fp8 else None, scales, turn=len(self.steps) + len(self.checked))
-            self._judge(step, name, gemm, reading, lambda: self.save(name, call, weight, scales) if self.save else "")
+            self._judge(step, name, gemm, reading, save)
             if layer.fp8:
                 metrics |= {f"{gemm.name}/error": reading.error, f"{gemm.name}/gain": reading.gain, **reading.ranges}
         if self.backend and layer.fp8 and len(calls) == 1:

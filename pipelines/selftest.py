@@ -1,0 +1,119 @@
+"""Injecting each fault in turn, beside healthy controls, and reporting what the checks made of them."""
+
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8gate.conf.schema import Config
+from fp8gate.kernels.backends import Backend, Unsupported, open_backend
+from fp8gate.kernels.recipes import FLAVOURS, RECIPES, recipe_named
+from fp8gate.pipelines.home import new_log
+from fp8gate.pipelines.progress import Meter
+from fp8gate.pipelines.settings import load_config
+from fp8gate.pipelines.workers import Advance, Workers, default_count
+from fp8gate.stages.environment import choose_device
+from fp8gate.stages.faults.catalogue import FAULTS, NOT_INJECTED, Fault
+from fp8gate.stages.faults.trial import Trial, run_trial
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import Finding, Report, Status
+
+SHORT_RUN = ("train.steps=40", "train.evaluations=1", "train.evaluation_batches=4", "probes.interval=20")
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    flavour: str
+    seed: int
+    fault: Fault | None = None
+
+    def __str__(self) -> str:
+        return self.fault.name if self.fault else f"healthy {self.recipe} {self.flavour} seed {self.seed}"
+
+
+def selftest(names: Sequence[str] | None, controls: int | None, *, backend: str, device: str, seed: int) -> Report:
+    """`names` picks faults, by default all that the backend can take. `controls` counts healthy trials."""
+    if unknown := [name for name in names or () if name not in FAULTS]:
+        raise CannotJudge(f"unknown fault {unknown[0]!r}; choose from {', '.join(FAULTS)}")
+    hardware = choose_device(device)
+    runnable = _runnable(backend, hardware.type)
+    cases, skipped = [], []
+    for fault in FAULTS.values() if names is None else (FAULTS[name] for name in names):
+        fits = backend == "emulated" or not issubclass(fault.part, Backend)
+        if fits and (fault.recipe, fault.flavour) in runnable:
+            cases.append(Case(fault.recipe, fault.flavour, seed, fault))
+        else:
+            message = f"cannot be injected into backend {backend}"
+            skipped.append(
+                Finding("selftest", "fault", fault.name, Status.SKIPPED, message, required=names is not None)
+            )
+    if names is None:
+        skipped += [
+            Finding("selftest", "fault", f"kind {kind}", Status.SKIPPED, f"not injected: {why}", required=False)
+            for kind, why in NOT_INJECTED.items()
+        ]
+    healthy = (Case(*each, seed + turn) for turn in itertools.count() for each in runnable)
+    cases += itertools.islice(healthy, len(runnable) if controls is None else controls)
+    report = _run(cases, [f"backend={backend}", f"device={hardware.type}"], default_count(hardware.type))
+    return Report(report.findings + skipped, report.errors)
+
+
+def _runnable(backend: str, device: str) -> list[tuple[str, str]]:
+    runnable, reason = [], ""
+    for flavour, recipe in itertools.product(FLAVOURS, RECIPES):
+        try:
+            open_backend(backend, recipe_named(recipe, flavour=flavour), device)
+            runnable.append((recipe, flavour))
+        except Unsupported as error:
+            reason = reason or str(error)
+    if not runnable:
+        raise CannotJudge(reason)
+    return runnable
+
+
+def _run(cases: Sequence[Case], overrides: list[str], count: int) -> Report:
+    report = Report([])
+    with Meter() as meter, ThreadPoolExecutor(count) as threads, Workers(Path.cwd(), new_log()) as workers:
+        workers.grow_to(min(count, len(cases)))
+        meter.expect(len(cases))
+        meter.begin(f"{len(cases)} trials")
+
+        def attempt(case: Case) -> Trial:
+            config = load_config([*SHORT_RUN, *overrides, f"recipes=[{case.recipe}]", f"flavour={case.flavour}"])
+            return workers.call(meter.advance, _trial, config, case)
+
+        for case, future in [(case, threads.submit(attempt, case)) for case in cases]:
+            try:
+                report.findings.append(_judge(case, future.result()))
+            except CannotJudge as error:
+                report.errors.append(f"{case}: {error}")
+    return report
+
+
+def _trial(advance: Advance, config: Config, case: Case) -> Trial:
+    trial = run_trial(config, case.fault, case.seed)
+    advance(1)
+    return trial
+
+
+def _judge(case: Case, trial: Trial) -> Finding:
+    """Only a failed check catches a fault, but anything short of a pass is a false alarm."""
+    alarm = trial.alarm
+    details = {
+        "kind": case.fault.kind if case.fault else None,
+        "recipe": case.recipe,
+        "caught_by": f"{alarm.stage}/{alarm.check}" if alarm else None,
+        "step": alarm.details.get("step") if alarm else None,
+        "seconds": trial.seconds,
+        "decibel_rule": trial.decibel_rule,
+        "loss_rule": trial.loss_rule,
+    }
+    if case.fault:
+        good = alarm is not None and alarm.status is Status.FAIL
+        message = alarm.message if alarm and good else "missed: no check failed"
+    else:
+        good, message = alarm is None, f"false alarm: {alarm.message}" if alarm else "no alarm"
+    check = "fault" if case.fault else "control"
+    return Finding("selftest", check, str(case), Status.PASS if good else Status.FAIL, message, details=details)

@@ -32,7 +32,7 @@ GROWTH_ROWS = 256
 @dataclass(frozen=True)
 class Identified:
     bits: int
-    """Fraction bits that a sum keeps: 13 on Hopper and Ada, 23 in FP32. 26 means at least so many, and 0 a wrong sum."""
+    """Fraction bits that a sum keeps: 13 on Hopper and Ada, 23 in FP32. 26 is that or more, and 0 a wrong sum."""
     promote_every: int | None
     """Products after which a narrow sum moves to a wider one. None if it is not narrow, or stays past 4064."""
 

@@ -1,6 +1,7 @@
 """What `check-gemm`, `check-linear` and `replay` share: the user's code, what is declared about it, and the output."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fp8gate.kernels.recipes import FLAVOURS, GEMMS, RECIPES, SCALE_RULES, Recipe, recipe_named
 from fp8gate.pipelines import terminal
+from fp8gate.pipelines.home import home, make_home
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report
 
@@ -135,7 +137,10 @@ def load_target(target: str) -> Callable[..., Any]:
 
 
 def evidence_folder() -> Path:
-    return Path(os.environ.get("FP8GATE_HOME") or ".fp8gate") / "evidence"
+    # A home that cannot be written matters only once there is a failure to save, and its finding then says so.
+    with contextlib.suppress(CannotJudge):
+        make_home()
+    return home() / "evidence"
 
 
 def publish(report: Report, subject: "Subject", *notes: str) -> Report:

@@ -37,7 +37,8 @@ def activation_dtype(device: torch.device) -> torch.dtype:
 
 def drive(subject: LayerSubject, case: LayerCase) -> Iterator[Pass]:
     _, inputs, outputs = case.steps[0].shape
-    layer, loaded, waiting = subject.build(inputs, outputs), None, []
+    layer, loaded = subject.build(inputs, outputs), None
+    waiting: list[Pass] = []
     script = (step for _ in range(case.rounds) for step in case.steps for _ in range(step.times))
     for number, step in enumerate(script, start=1):
         if step.action == "resume":

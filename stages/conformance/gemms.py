@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from fp8gate.kernels.blackbox import LEAST_SIDE, UNSPLIT_SIDE, error_against_k, identify
 from fp8gate.kernels.bounds import measure
@@ -80,7 +81,7 @@ def call_gemm(subject: GemmSubject, *arguments: Tensor) -> Any:
     with torch.no_grad():
         result = subject.function(*arguments)
     if not isinstance(result, Tensor) and hasattr(result, "__dlpack__"):
-        result = torch.from_dlpack(result)
+        result = from_dlpack(result)
     if on_gpu:
         torch.cuda.synchronize(subject.device)
     return result.detach() if isinstance(result, Tensor) else result

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8gate.kernels.backends import Backend
-from fp8gate.kernels.recipes import ROLES, SCALE_RULES, Recipe
+from fp8gate.kernels.recipes import FLAVOURS, ROLES, SCALE_RULES, Recipe
 from fp8gate.stages.conformance import casts, definition, gemms, layer_cases, layers
 from fp8gate.stages.conformance.cast_cases import CastCase, cast_cases
 from fp8gate.stages.conformance.driver import activation_dtype
@@ -121,7 +121,10 @@ def _run_all(cases: Iterable[Case], subject: Subject, backend: Backend | None, e
                 outcome = replace(outcome, message=outcome.message + _hint(case, subject))
                 if evidence is not None:
                     smallest = _smallest(case, outcome.check, subject, backend)
-                    outcome = replace(outcome, replay=save(evidence, subject, smallest))
+                    try:
+                        outcome = replace(outcome, replay=save(evidence, subject, smallest))
+                    except OSError as error:
+                        outcome = replace(outcome, message=f"{outcome.message} (not saved: {error})")
             outcomes.append(outcome)
     return outcomes
 
@@ -157,11 +160,17 @@ def _hint(case: Case, subject: Subject) -> str:
 def _neighbours(recipe: Recipe) -> Iterator[tuple[str, object, Recipe]]:
     formats = ("e4m3", "e5m2")
     rules = SCALE_RULES[:2] if recipe.history else SCALE_RULES
-    choices = {"amax_floor": KNOWN_FLOORS, "scale_rule": rules, "forward_format": formats, "gradient_format": formats}
-    for field, values in (choices | {"flavour": ("ocp", "fnuz")}).items():
+    choices: dict[str, tuple[Any, ...]] = {
+        "amax_floor": KNOWN_FLOORS,
+        "scale_rule": rules,
+        "forward_format": formats,
+        "gradient_format": formats,
+        "flavour": FLAVOURS,
+    }
+    for field, values in choices.items():
         for value in values:
             if value != getattr(recipe, field):
-                yield field, value, Recipe(**vars(recipe) | {field: value})
+                yield field, value, replace(recipe, **{field: value})
 
 
 @contextmanager

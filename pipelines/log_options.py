@@ -1,8 +1,13 @@
 """What `compare` and `inspect` share: their options, and finding the runs that an argument names."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import Report
 
 if TYPE_CHECKING:
     from fp8gate.validation.logs import Log
@@ -20,12 +25,22 @@ def read(source: str, metric: str | None) -> "list[Log]":
     """The runs in a file, a folder, or an MLflow run."""
     from fp8gate.validation.logs import read_runs
 
+    if not source:
+        raise CannotJudge("a path is empty")
     also = [] if metric is None else [metric]
     if source.startswith(MLFLOW_PREFIX):
         from fp8gate.pipelines.mlflow_logs import read_run
 
         return [read_run(source.removeprefix(MLFLOW_PREFIX).strip("/"), also)]
     return read_runs(source, also)
+
+
+@contextmanager
+def noting_errors(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except CannotJudge as error:
+        report.errors.append(str(error))
 
 
 def _plot_path(text: str) -> Path:

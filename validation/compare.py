@@ -10,7 +10,8 @@ from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Status, failed
 from fp8gate.validation.logs import Log
-from fp8gate.validation.series import Choice, Series
+from fp8gate.validation.logs.log import ENDS_IN_TRACEBACK
+from fp8gate.validation.series import Series
 
 SUBJECT = "candidate"
 
@@ -62,12 +63,15 @@ def compare(
         message = f"only what was logged up to {axis} {until} is compared, as asked"
         findings.append(Finding("logs", "until", SUBJECT, Status.WARN, message))
     if diverged := _divergence(candidates, [each.whole[:count] for each in watched], metric):
-        return Comparison(logs[:count], logs[count:], judged, axis, paired, margin, findings + diverged)
+        message = f"no parity: {len(diverged)} of {count} candidate runs diverged, and no seed is dropped"
+        findings += [*diverged, Finding("convergence", "parity", SUBJECT, Status.FAIL, message, limit=margin)]
+        return Comparison(logs[:count], logs[count:], judged, axis, paired, margin, findings)
 
     _refuse_unaligned(logs, judged)
     series.refuse_repeats(logs, choice)
     findings += _lengths(logs, judged, axis)
-    findings.append(_progress(choice, count, margin))
+    # A series that is not named like a loss must itself show that it falls.
+    findings.append(_progress(watched if judged.whole[0].metric in logs[0].losses else [judged], count, margin))
     for each in watched:
         # A held-out loss that ends early cannot give a pass, but may still show a failure.
         if each is judged or (each.held_out and len(each.steps) > 1):
@@ -161,15 +165,19 @@ def _lengths(logs: Sequence[Log], judged: Series, axis: str) -> list[Finding]:
     else:
         return []
     message = f"{cause}; judged at {axis} {step}, the last that all share"
-    if share >= series.LEAST_COVERAGE:
+    crashed = [log for log, end in zip(logs, ends, strict=True) if end < max(ends) and ENDS_IN_TRACEBACK in log.notes]
+    if crashed:
+        message += f", but {crashed[0].name} crashed; find out why, and finish it"
+    elif share < series.LEAST_COVERAGE:
+        message += f", which is only {share:.0%} of the way; finish the runs, or pass --until {step} if that is meant"
+    else:
         return [Finding("logs", "length", SUBJECT, Status.WARN, message, share, series.LEAST_COVERAGE)]
-    message += f", which is only {share:.0%} of the way; finish the runs, or pass --until {step} if that is meant"
     return [Finding("logs", "length", SUBJECT, Status.INCONCLUSIVE, message, share, series.LEAST_COVERAGE)]
 
 
-def _progress(choice: Choice, count: int, margin: float) -> Finding:
+def _progress(witnesses: Sequence[Series], count: int, margin: float) -> Finding:
     """If the baseline gains less than the margin, a candidate that learns nothing at all would pass."""
-    watched = next((each for each in (choice.judged, *choice.others) if len(each.steps) > 1), choice.judged)
+    watched = next((each for each in witnesses if len(each.steps) > 1), witnesses[0])
     falls = []
     for curve in watched.whole[count:]:
         values = curve.values[curve.steps <= watched.steps[-1]]

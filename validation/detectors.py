@@ -17,8 +17,8 @@ PAIRED_SPIKE_PERCENT, PAIRED_SPIKE_POINTS = 2.0, 3
 DIVERGENCE_PERCENT = 20.0
 """Above the end of every healthy public pre-training run, and below the public 104B divergence."""
 DIVERGENCE_POINTS = 3
-LEAST_NOISE_POINTS = 20
-"""Fewer points than this do not tell a curve's noise from its descent."""
+LEAST_NOISE_POINTS, MOST_NOISE_POINTS = 20, 200
+"""Fewer points do not tell a curve's noise from its descent; more reach back to when the noise was larger."""
 SD_PER_MAD = 1.4826
 """For normal noise."""
 FIFTHS = 5
@@ -72,13 +72,13 @@ def fifths(curve: Curve) -> tuple[float, float]:
 
 
 def _levels(values: Floats) -> tuple[Floats, float, float]:
-    """Running medians, the lowest of them, and the SD of the point-to-point noise before it.
+    """Running medians, the lowest of them, and the SD of the point-to-point noise around it.
 
     The lowest median of a noisy loss, such as a diffusion model's, lies far below its level by chance alone.
     """
     medians = _medians(sliding_window_view(values, DIVERGENCE_POINTS))
     best = int(medians.argmin())
-    before = values[max(0, best - HISTORY_POINTS) : best + DIVERGENCE_POINTS]
+    before = values[max(0, best - MOST_NOISE_POINTS) : max(best + DIVERGENCE_POINTS, len(values) // FIFTHS)]
     noise = _robust_sd(np.diff(before)[None])[0] / np.sqrt(2) if len(before) >= LEAST_NOISE_POINTS else 0.0
     return medians, float(medians[best]), float(noise)
 

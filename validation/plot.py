@@ -83,7 +83,7 @@ def _finish_losses(axes: Axes, curves: Sequence[Curve], label: str, title: str) 
         axes.yaxis.set_major_formatter("{x:g}")
         low, high = axes.get_ylim()
         axes.yaxis.set_minor_formatter("{x:g}" if high < 20 * low else "")
-    axes.set_ylabel(label, parse_math=False)
+    axes.set_ylabel("".join(filter(str.isprintable, label)), parse_math=False)
     axes.set_title(title, parse_math=False, wrap=True)
     axes.legend(loc="upper right")
 

@@ -2,8 +2,10 @@
 
 import argparse
 import math
+from pathlib import Path
 
 from fp8gate.pipelines import log_options, terminal
+from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report
 
 DEFAULT_MARGIN_PERCENT = 0.25
@@ -24,11 +26,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--paired", action="store_true", help="the nth run of each side has the same seed and data")
     parser.add_argument("--until", type=int, metavar="STEP", help="compare only up to this step")
     log_options.add_arguments(parser)
+    parser.add_argument("--record", action="store_true", help="record the verdict in MLflow, marked unattested")
+    parser.add_argument("--repo", type=Path, metavar="DIR", help="with --record: the repository (default: here)")
+    parser.add_argument("--commit", metavar="REV", help="with --record: the commit (default: the working tree)")
+    parser.add_argument("--profile", metavar="NAME", help="with --record: the gate's profile (default: release)")
 
 
 def run(args: argparse.Namespace) -> Report:
     from fp8gate.validation.compare import compare
 
+    if args.record:
+        from fp8gate.pipelines import mlflow_logs
+
+        target = mlflow_logs.find_target(args.repo or Path(), args.commit, args.profile)
+    elif any(value is not None for value in (args.repo, args.commit, args.profile)):
+        raise CannotJudge("--repo, --commit and --profile say where to record the verdict; add --record")
     baselines, candidates = (
         [log for source in sources for log in log_options.read(source, args.metric)]
         for sources in (args.baseline, args.candidate)
@@ -47,11 +59,18 @@ def run(args: argparse.Namespace) -> Report:
     report = Report(result.findings, extra={"attested": False, "comparison": summary})
     terminal.print_findings(report.findings)
     scope = f"{result.judged.label}, margin {result.margin:g}%"
-    terminal.print_verdict(report, f"{scope}; unattested: logs do not prove which code or precision ran")
+    # From here on an error is added to the report, so that it cannot erase a failure.
     if args.plot:
         from fp8gate.validation.plot import plot_comparison
 
-        plot_comparison(result, terminal.plain(f"{report.verdict.upper()}: {scope}"), args.plot)
+        with log_options.noting_errors(report):
+            plot_comparison(result, terminal.plain(f"{report.verdict.upper()}: {scope}"), args.plot)
+    if args.record:
+        with log_options.noting_errors(report):
+            run_id = mlflow_logs.record(result, report, target, args.plot)
+            report.extra["run_id"] = run_id
+            terminal.console().print(terminal.plain(f"Recorded as MLflow run {run_id} for {target.revision}"))
+    terminal.print_verdict(report, f"{scope}; unattested: logs do not prove which code or precision ran")
     return report
 
 

@@ -37,9 +37,10 @@ def run(args: argparse.Namespace) -> Report:
     if log.others:
         screen.print(terminal.plain(f"  not read: {listing(log.others)}"))
     terminal.print_findings(report.findings)
-    terminal.print_verdict(report, f"stability of {curve.metric} in one run")
     if args.plot:
         from fp8gate.validation.plot import plot_run
 
-        plot_run(curve, axis, terminal.plain(log.name), args.plot)
+        with log_options.noting_errors(report):
+            plot_run(curve, axis, terminal.plain(log.name), args.plot)
+    terminal.print_verdict(report, f"stability of {curve.metric} in one run")
     return report

@@ -10,6 +10,7 @@ from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report
 from fp8gate.validation.logs import Log, Note
+from fp8gate.validation.logs.log import ENDS_IN_TRACEBACK
 
 
 def log_of(name, **series):
@@ -111,6 +112,22 @@ def test_different_lengths_warn_or_hold_back_a_pass(runs):
     short, full = runs(4, last=500), runs(4)
     assert judged(short, full)[0] == judged(full, short)[0] == "inconclusive"
     assert judged(short, full, until=500)[0] == "pass"
+
+
+@pytest.mark.parametrize(("last", "verdict"), [(900, "inconclusive"), (1000, "pass")])
+def test_a_run_that_crashed_before_the_end_never_passes(runs, last, verdict):
+    assert judged([*runs(3), replace(runs(1, last=last)[0], notes=(ENDS_IN_TRACEBACK,))], runs(4))[0] == verdict
+
+
+def test_a_lower_final_accuracy_never_passes(runs):
+    def scored(level):
+        scores = [Curve("accuracy", np.array([1000]), np.array([level + seed / 1e5])) for seed in range(4)]
+        return [
+            replace(log, curves=log.curves | {"accuracy": score}, axes=log.axes | {"accuracy": "step"})
+            for log, score in zip(runs(4, metrics=["loss"]), scores, strict=True)
+        ]
+
+    assert judged(scored(0.5), scored(0.9), metric="accuracy")[0] == "inconclusive"
 
 
 def test_different_intervals_meet_on_shared_steps(runs):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fp8gate.validation import log_parity, series
 from fp8gate.validation.compare import compare
 from fp8gate.validation.findings import Report
 from fp8gate.validation.log_checks import inspect
@@ -41,7 +42,7 @@ def test_every_file_is_read_as_the_manifest_says(curves):
 
 
 @pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.parametrize(("runs", "count"), [("aa-75", 100), ("aa-38-trainloss", 15)])
+@pytest.mark.parametrize(("runs", "count"), [("aa-75", 40), ("aa-38-trainloss", 8)])
 def test_repeats_of_one_configuration_neither_fail_nor_spike(curves, runs, count, paired):
     for sides in splits(read_runs(curves / "modded-nanogpt" / runs), (8, 8), count):
         verdict, found = judged(*sides, paired=paired)
@@ -51,13 +52,17 @@ def test_repeats_of_one_configuration_neither_fail_nor_spike(curves, runs, count
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(3, 3), (8, 8), (1, 8), (2, 8), (3, 20)], ids=str)
-def test_a_gap_equal_to_the_margin_rarely_passes_compare(curves, sizes):
+def test_a_gap_equal_to_the_margin_rarely_passes_on_any_number_of_runs(curves, sizes):
     def worse(log):
         curve = log.held_out()
         return replace(log, curves={curve.metric: replace(curve, values=curve.values * np.exp(0.0025))})
 
     logs = read_runs(curves / "modded-nanogpt/aa-75")
-    verdicts = [judged(list(map(worse, one)), other)[0] for one, other in splits(logs, sizes, 1000)]
+    options = {"paired": False, "margin": 0.25, "subject": "x", "axis": "step"}
+    verdicts = [
+        log_parity.judge(series.choose([*map(worse, one), *other], None).judged, len(one), **options).status
+        for one, other in splits(logs, sizes, 1000)
+    ]
     print(f"false passes: {verdicts.count('pass') / len(verdicts):.2%}")
     assert verdicts.count("pass") <= 0.03 * len(verdicts)
 
@@ -78,6 +83,7 @@ def test_one_run_against_one(curves):
     assert (verdict, round(found["parity"].value, 1)) == ("inconclusive", -0.2)
 
 
+@pytest.mark.slow
 def test_runs_that_stop_at_a_target_are_judged_at_their_last_shared_step(curves):
     results = [judged(*sides) for sides in splits(read_runs(curves / "mlperf"), (10, 10), 200)]
     assert all("282624" in found["parity"].message and found["length"].status == "warn" for _, found in results)

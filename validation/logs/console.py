@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from fp8gate.validation.logs import mllog, names, numbers
-from fp8gate.validation.logs.log import Note
+from fp8gate.validation.logs.log import ENDS_IN_TRACEBACK, Note
 from fp8gate.validation.logs.recording import CUT_SHORT, Recording
 from fp8gate.validation.logs.templates import COLOUR, MOST_TEMPLATES, Template, Trail, pattern
 
@@ -33,8 +33,11 @@ _MEGATRON_NAN_GRADIENT = re.compile(r"grad norm: nan.*skipped iterations: +0")
 _MEGATRON_SEED = re.compile(r"(?<!\w)seed \.{3,} (\d+)")
 _HELD_OUT_LINE = re.compile(r"(?<![\w/.-])(val|valid|validate|validation|eval|evaluation|test)\b[a-z \]:|-]{0,16}$")
 _BARE_HELD_OUT = re.compile(rf"(?:^|[\]:] *)(val(?:idation)? loss){_VALUE}\s*$")
-_BARE_COLUMNS = re.compile(rf"(\d{{1,18}}) (train|val) ({_NUMBER})\s*$")
+_BARE_COLUMNS = re.compile(rf"(?:\[\w+\]:| *\d+:)? *(\d{{1,18}}) (train|val) ({_NUMBER})\s*$")
 _NAME_BACKWARDS = re.compile(r"[\w/-]*(?: [\w/-]*[a-z](?![\w/.-])){0,2}")
+_EARLIER_VALUE = re.compile(r".*\b(?:nan|inf) ")
+_HELD_OUT_TAG = re.compile(r"(?:/ *\d+)?[ \]:|,-]*[\[(]?(val|valid|validation|eval|test)[\]):| ]+(?![\]):| \d])")
+_NAN_ERROR = re.compile(r"found (?:nan|inf) in|unexpected result (?:nan|inf)|loss is (?:nan|inf)\b")
 _FAMILIES = {
     "consumed samples": "Megatron console",
     "reduced_train_loss": "NeMo console",
@@ -66,6 +69,9 @@ def read(lines: Iterable[str], also: Collection[str]) -> Recording:
         if learn:
             templates[key] = template
     official = events.finish()
+    if reader.crashed_after == reader.step:
+        reader.recording.notes.append(ENDS_IN_TRACEBACK)
+        official.notes.append(ENDS_IN_TRACEBACK)
     if official.is_empty():
         return reader.recording
     official.notes += [note for note in reader.recording.notes if note.blocks]
@@ -80,6 +86,7 @@ class _Reader:
         self.recording = Recording("console", also)
         self.first_non_finite: int | None = None
         self.step = 0
+        self.crashed_after: int | None = None
         self._nan_iterations = False
         self._trail = Trail()
         others = ["[ _/-]?".join(map(re.escape, names.words(name))) for name in also if not names.mentions_loss(name)]
@@ -103,17 +110,26 @@ class _Reader:
         if "seed ..." in line and (found := _MEGATRON_SEED.search(line)):
             self.recording.seed = found[1]
             trail.regular = False
+        if line.endswith("traceback (most recent call last):\n"):
+            self.crashed_after, trail.regular = self.step, False
+        elif "error" in line and _NAN_ERROR.search(line):
+            self.recording.notes.append(
+                Note(f"the trainer reports a NaN or infinity after step {self.step}", blocks=True)
+            )
         return trail.template(raw, line) if learn else None
 
     def _megatron(self, line: str, number: int, head: re.Match[str]) -> None:
-        step, self._trail.step = int(head[1]), head.span(1)
-        for name, found in self._fields(line):
+        step = self.step = int(head[1])
+        self._trail.step = head.span(1)
+        fields = self._fields(line)
+        for name, found in fields:
             self._add(name, step, line, number, found)
+        has_loss = any(names.is_loss(name) for name, _ in fields)
         counted = _MEGATRON_NANS.search(line)
         nans = bool(counted and counted[1] != "0")
         self._trail.zero = counted.start(1) if counted else None
-        self._trail.regular &= not nans and "loss: " in line
-        if "loss: " not in line and (nans or _MEGATRON_NAN_GRADIENT.search(line)):
+        self._trail.regular &= has_loss and not nans
+        if not has_loss and (nans or _MEGATRON_NAN_GRADIENT.search(line)):
             # Megatron leaves a NaN loss out of the line, as it does the loss of skipped iterations.
             if series := self.recording.series("lm loss"):
                 series.add(step, math.nan)
@@ -142,7 +158,8 @@ class _Reader:
             count, self._trail.step = found[1], found.span(1)
         elif found := _STEP.search(line):
             count, self._trail.step = found[2], found.span(2)
-            if found.start() and (held_out := _HELD_OUT_LINE.search(line, max(0, found.start() - 30), found.start())):
+            before = _HELD_OUT_LINE.search(line, max(0, found.start() - 30), found.start())
+            if held_out := before or _HELD_OUT_TAG.match(line, found.end()):
                 prefix = "eval " if held_out[1] == "eval" else "test " if held_out[1] == "test" else "validation "
             elif found[1] == "iter" and ", time " in line:
                 prefix = "iter "  # nanoGPT also prints an estimate, which it calls `train loss`.
@@ -150,13 +167,18 @@ class _Reader:
             if found := _BARE_HELD_OUT.search(line):
                 self._add(found[1], self.step, line, number, found)
             return
+        if found.end() == len(line) and len(count) < len(str(self.step)):
+            self.recording.notes.append(CUT_SHORT)
+            return
         self._trail.regular &= count.isdecimal()
         try:
             self.step = numbers.parse_step(count, commas_group=True)
         except ValueError:
             return
+        if any(names.is_held_out(name) for name, _ in fields):
+            prefix = ""  # The line names its own losses.
         for name, found in fields:
-            if prefix and not names.is_held_out(name) and names.mentions_loss(name):
+            if prefix and names.mentions_loss(name):
                 name = prefix + name
             if found[2].startswith("-") and "memory:" in line:
                 self._trail.regular = False
@@ -209,4 +231,4 @@ class _Reader:
 
 @lru_cache(maxsize=4096)
 def _name(backwards: str, end: str) -> str:
-    return (backwards[::-1] + end).strip(" -/")
+    return (_EARLIER_VALUE.sub("", backwards[::-1]) + end).strip(" -/")

@@ -31,6 +31,10 @@ class Note:
     """None if it concerns the whole log."""
 
 
+ENDS_IN_TRACEBACK = Note("a traceback follows the last step")
+"""Trainers often fail while shutting down, so this holds back a pass only if the run is also short."""
+
+
 @dataclass(frozen=True, eq=False)
 class Log:
     name: str

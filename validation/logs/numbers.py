@@ -76,5 +76,7 @@ def looks_cut(text: str, earlier: Sequence[str]) -> bool:
     finite = [number for number in earlier if number.strip()[-1:].isdigit()]
     if not finite or text.strip()[-1:].isalpha():
         return False
-    least = min(map(tail, finite))
+    # Where trailing zeros are left off, one number in ten is a digit short, but only one in a hundred is two short.
+    tails = sorted(map(tail, finite))
+    least = max(tails[0], tails[len(tails) // 2] - 1)
     return tail(text) < (least if all("e" in number.lower() for number in finite) else min(least, EXACT_DECIMALS))

@@ -106,10 +106,14 @@ class Layout:
         return True
 
     def ends_cut(self, row: Sequence[str], last: int) -> bool:
-        """Whether the cell at `last`, with which the file ends, is a wanted number that has lost digits."""
-        if last == self._step or last in self._context:
-            return False
+        """Whether the cell at `last`, with which the file ends, matters and has lost its end."""
         cell = row[last]
+        if last in self._context:
+            known = {context[self._context.index(last)] for context in self._targets}
+            return cell not in known and any(each.startswith(cell) for each in known)
+        if last == self._step:
+            ends = [series.steps[-2:] for _, series in self._find_targets(row) if len(series.steps) > 1]
+            return any(before < latest and len(cell.strip()) < len(str(latest)) for before, latest in ends)
         wanted = [series for index, series in self._find_targets(row) if index == last and cell.strip()]
         return any(numbers.looks_cut(cell, series.recent) for series in wanted)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from fp8gate.validation.logs import console
+from fp8gate.validation.logs.log import ENDS_IN_TRACEBACK
 
 MEGATRON = (
     " [2025-04-13 23:41:57] iteration {s:8}/    1000 | consumed samples: {s}0 | elapsed time per iteration (ms): 14.6 |"
@@ -46,15 +47,23 @@ TRAINERS = {
     ],
     "build-nanogpt": ["{s} val {v}", "{s} hella 0.25", "{s} train {t}"],
     "nanochat": ["step {s:05}/00500 (0.00%) | loss: {t} | lrm: 0.03", "Step {s:05} | Validation bpb: {v}"],
+    "tag before": ["[train] step {s} loss={t}", "[eval] step {s} loss={v}"],
+    "tag after": ["Step {s} | train | loss {t}", "Step {s} | val | loss {v}"],
+    "held-out first": ["step {s}: val loss {v}, loss {t}"],
     "dictionaries": ["{{'loss': {t}, 'eval_loss': {v}, 'step': {s}}}"],
     "mllog": [EVENT % ("train_loss", "{t}"), EVENT % ("eval_accuracy", "{v}"), "step 3 loss 1.0"],
 }
-TRAINING = {step: round(11 - step / 150, 3) for step in range(5, 1200, 35)}
+TRAINING = {step: round(11 - step / 150, 3) for step in range(5, 1200, 119)}
 HELD_OUT = {step: round(loss + 0.125, 3) for step, loss in TRAINING.items()}
 
 
+class Padded(float):
+    def __str__(self):
+        return f"{self:.4f}"
+
+
 def printed(trainer, prefix=""):
-    rows = [{"s": step, "t": TRAINING[step], "v": HELD_OUT[step]} for step in TRAINING]
+    rows = [{"s": step, "t": Padded(TRAINING[step]), "v": Padded(HELD_OUT[step])} for step in TRAINING]
     return "starting\n" + "".join(f"{prefix}{line.format(**row)}\n" for row in rows for line in TRAINERS[trainer])
 
 
@@ -72,7 +81,7 @@ def test_templates_change_nothing(read, points, monkeypatch, trainer):
     digits = "0123456789"
     text = head + "".join(
         str(rng.integers(1, 10)) if each in digits and rng.random() < 0.05 and trainer != "mllog" else each
-        for each in "".join(lines * 3)
+        for each in "".join(lines * 10)
     )
     fast = read(text)
     monkeypatch.setattr(console, "MOST_TEMPLATES", 0)
@@ -94,10 +103,27 @@ def test_a_log_cut_anywhere_holds_no_wrong_value(read, points, trainer):
             assert points(log.held_out()).items() <= HELD_OUT.items()
 
 
+@pytest.mark.parametrize(("last", "kept"), [("3.2", False), ("3.27", False), ("3.277", True), ("3.2773", True)])
+def test_without_trailing_zeros_a_number_counts_as_cut_when_two_digits_short(read, last, kept):
+    log = read(f"step 1 loss 5.5\nstep 2 loss 4.1234\nstep 3 loss 3.9876\nstep 4 loss {last}")
+    assert (4 in log.training().steps, not log.notes) == (kept, kept)
+
+
 @pytest.mark.parametrize("text", ["nan", "NaN", "-nan", "inf", "Infinity"])
 def test_a_real_nan_is_kept(read, text):
     values = read(f"step 1 loss 3.0\nstep 2 loss {text}\nstep 3 loss 2.9\n").training().values
     assert np.isfinite(values).tolist() == [True, False, True]
+
+
+def test_a_nan_is_no_part_of_the_next_name(read):
+    assert math.isnan(read("step 1 grad_norm 2 loss 3\nstep 2 grad_norm nan loss nan\n").training().values[-1])
+
+
+def test_a_crash_is_noted_only_at_the_end_and_a_nan_error_blocks(read):
+    crash = "[rank3]: Traceback (most recent call last):\n"
+    assert read(crash + printed("megatron")).notes == ()
+    assert read(printed("megatron") + crash).notes == (ENDS_IN_TRACEBACK,)
+    assert read(printed("megatron") + "RuntimeError: Rank 3: found NaN in local forward loss\n").notes[0].blocks
 
 
 def test_megatron_omits_a_nan_loss_as_it_does_a_skipped_one(read, points):

@@ -119,7 +119,17 @@ def test_a_refusal_names_the_cause(read, text, cause):
         read(text).held_out()
 
 
-@pytest.mark.parametrize("text", [CSV, JSONL, rows("{s},{v}", "step,val_loss\n")], ids=["csv", "jsonl", "loss last"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV,
+        JSONL,
+        rows("{s},{v}", "step,val_loss\n"),
+        rows("{v},{s}", "val_loss,step\n"),
+        rows("{s},{v},bf16", "step,val_loss,run\n"),
+    ],
+    ids=["csv", "jsonl", "loss last", "step last", "run last"],
+)
 def test_a_file_cut_anywhere_holds_no_wrong_value(read, points, text):
     for end in range(len(text) - len(text.splitlines()[-1]), len(text)):
         found = points(read(text[:end]).held_out())

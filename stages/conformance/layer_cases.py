@@ -116,6 +116,7 @@ def life_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[Lay
         on_weights_of(steady, step(37, "on unchanged weights")),
         step(2900, "on larger values and updated weights", "evaluate"),
         step(59, "after an evaluation on larger values"),
+        step(7, "a second time, on updated weights", "evaluate"),
         step(11, "", "resume"),
         step(59),
         step(59, "", "recompute"),
@@ -146,10 +147,10 @@ def life_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[Lay
             script = (*_primed(clean, recipe)[:-1], clean.holding(tensors), after)
             yield LayerCase(f"{value} in the {role}", script, check="non-finite", need="extra")
 
-    wide = round_up(256, subject.multiple)
-    pair = (step(1, tokens=wide, width=wide), step(1, tokens=wide, width=wide)) if thorough else (step(1), step(1))
-    rounds = THOROUGH_ROUNDS if thorough else ROUNDS
-    yield LayerCase("repeated calls", (pair[0], on_weights_of(*pair)), check="repeats", rounds=rounds)
+    # Weights and magnitudes alternate, so a cache or a scale that goes stale only after many steps shows too.
+    wide = round_up(2 * TILE if thorough else TILE, subject.multiple)
+    pair = tuple(step(size, tokens=wide, width=wide) for size in (1, 0.37))
+    yield LayerCase("repeated calls", pair, check="repeats", rounds=THOROUGH_ROUNDS if thorough else ROUNDS)
 
     if thorough and subject.device.type == "cpu":
         # On a GPU, a kernel that is launched on nothing may take the process down with it.

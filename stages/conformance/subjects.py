@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.backends import Backend, DelayedState
@@ -33,7 +33,9 @@ class GemmSubject(Subject):
 
 
 def _recompute(layer: nn.Module, x: Tensor) -> Any:
-    return checkpoint(layer, x, use_reentrant=False)
+    # Stopping early would skip whatever the layer does to its state at the end of a forward pass.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(layer, x, use_reentrant=False)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

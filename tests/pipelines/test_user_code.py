@@ -144,6 +144,21 @@ def test_a_wrong_layer_fails_and_replays(fp8gate, target, recipe, check, words):
     assert fp8gate(replay_line(finding).replace(target, "emulated"))[0] == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("library", "line", "code"),
+    [
+        ("torch", "check-gemm sample_libraries:cublas --recipe tensorwise --no-fast-fprop", 0),
+        ("torch", "check-gemm sample_libraries:cublas_fast --recipe tensorwise --no-fast-fprop", 1),
+        ("torchao", "check-linear sample_libraries:torchao_rowwise --recipe rowwise --multiple 16", 0),
+        ("transformer_engine", "check-linear sample_libraries:te_blockwise --recipe blockwise --multiple 128", 0),
+    ],
+)
+def test_libraries_on_fp8_hardware(fp8gate, library, line, code):
+    pytest.importorskip(library)
+    assert fp8gate(f"{line} --device cuda")[0] == code
+
+
 def test_a_failure_that_cannot_be_saved_is_still_a_failure(fp8gate, tmp_path):
     (tmp_path / "a home").write_text("a file is in the way")
     code, report = fp8gate("check-gemm sample_gemms:returns_nothing --recipe tensorwise")

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
-from itertools import groupby, islice
-from operator import itemgetter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, groupby, islice
 from typing import Any
 
 from fp8gate.validation.errors import CannotJudge
@@ -22,6 +22,9 @@ _PREAMBLE = r"(?:[ \t]*(?:(?://|#|```).*)?\n)*+[ \t]*"
 _START = re.compile(_PREAMBLE + r"""(?=\{\s*["}]|\[\s*(?:\{|\]|\[\s*\d))""")
 _TWO_LINES = re.compile(r"\{.*\}[ \t,]*\n" + _PREAMBLE + r"\{")
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MOST_NESTING} levels"
+
+Block = tuple[list[Any], Sequence[int]]
+"""Lines or records, and their numbers."""
 
 
 class TextFollows(Exception):
@@ -41,34 +44,51 @@ def is_json_lines(head: str) -> bool:
 
 
 def read_lines(lines: Iterable[str], also: Collection[str]) -> Runs:
-    broken: str | None = None
-    decode = json.JSONDecoder().raw_decode
-
-    def records() -> Iterator[tuple[int, Any]]:
-        nonlocal broken
-        for number, line in enumerate(lines, 1):
-            text = line.strip().rstrip(",")
-            if not text or text.startswith(_COMMENTS):
-                continue
-            if broken:
-                raise CannotJudge(broken)
-            try:
-                record, end = decode(text)
-                if end < len(text):
-                    raise CannotJudge(f"line {number} goes on after its JSON value; put one record on each line")
-                yield number, record
-            except RecursionError:
-                raise CannotJudge(f"line {number}: {_TOO_DEEP}") from None
-            except ValueError as error:
-                broken = f"line {number} is not valid JSON: {getattr(error, 'msg', error)}"
-                if text.endswith("}") and text.count("{") == text.count("}"):
-                    raise CannotJudge(broken) from error
-
-    runs = _read_records(records(), "JSON Lines", also, "line")
-    if broken:
+    parser = _LineParser()
+    runs = _read_records(map(parser.parse, _blocks(lines)), "JSON Lines", also, "line")
+    if parser.broken:
         for recording in runs.values():
             recording.notes.append(CUT_SHORT)
     return runs
+
+
+class _LineParser:
+    def __init__(self) -> None:
+        self.broken: str | None = None
+        """Why a line is not JSON. That is an error only if another line follows."""
+
+    def parse(self, block: Block) -> Block:
+        """All lines in one call if that works, since it is faster; else one by one."""
+        lines, numbered = block
+        with suppress(ValueError, RecursionError):
+            records = json.loads(f"[{','.join(lines)}]")
+            if len(records) == len(lines) and not self.broken:
+                return records, numbered
+        parsed = {number: self._parse_line(line, number) for line, number in zip(lines, numbered, strict=True)}
+        return list(parsed.values()), list(parsed)
+
+    def _parse_line(self, line: str, number: int) -> Any:
+        text = line.strip().rstrip(",")
+        if not text or text.startswith(_COMMENTS):
+            return None
+        if self.broken:
+            raise CannotJudge(self.broken)
+        try:
+            return json.loads(text)
+        except RecursionError:
+            raise CannotJudge(f"line {number}: {_TOO_DEEP}") from None
+        except ValueError as error:
+            self.broken = f"line {number} is not valid JSON: {getattr(error, 'msg', error)}"
+            if text.endswith("}") and text.count("{") == text.count("}"):
+                raise CannotJudge(self.broken) from error
+            return None
+
+
+def _blocks(items: Iterable[Any]) -> Iterator[Block]:
+    remaining, first = iter(items), 1
+    while block := list(islice(remaining, BLOCK_ROWS)):
+        yield block, range(first, first + len(block))
+        first += len(block)
 
 
 def read_document(text: str, also: Collection[str]) -> Runs:
@@ -93,7 +113,7 @@ def read_document(text: str, also: Collection[str]) -> Runs:
     elif all(isinstance(row, list) and len(row) == 3 for row in document):
         format = "TensorBoard export"
         document = ({"step": step, "value": value} for _, step, value in document)
-    return _read_records(enumerate(document, 1), format, also, "record")
+    return _read_records(_blocks(document), format, also, "record")
 
 
 def _records_in(document: dict[str, Any]) -> Iterable[Any]:
@@ -106,24 +126,22 @@ def _records_in(document: dict[str, Any]) -> Iterable[Any]:
     return [document] if "step" in document and not columns else []
 
 
-def _read_records(records: Iterable[tuple[int, Any]], format: str, also: Collection[str], place: str) -> Runs:
+def _read_records(blocks: Iterable[Block], format: str, also: Collection[str], place: str) -> Runs:
     runs: Runs = {}
     layouts: dict[tuple[str, ...], Layout] = {}
-    flat = (
-        (tuple(fields), list(fields.values()), number)
-        for number, record in records
-        if isinstance(record, dict)
-        for fields in [dict(_flatten(record, "", 1)) if dict in map(type, record.values()) else record]
-    )
-    for header, alike in groupby(flat, key=itemgetter(0)):
-        if header not in layouts:
-            if len(layouts) >= MOST_SERIES:
-                raise CannotJudge(f"its records have more than the limit of {MOST_SERIES:,} different sets of keys")
-            layouts[header] = Layout(header, runs, format, also, place=place, commas_group=True)
-        while block := list(islice(alike, BLOCK_ROWS)):
-            _, rows, numbered = zip(*block, strict=True)
-            if not layouts[header].add_block(rows, numbered):
-                for _, row, number in block:
+    for records, numbered in blocks:
+        if set(map(type, records)) != {dict} or dict in set(map(type, chain.from_iterable(map(dict.values, records)))):
+            records = [dict(_flatten(record, "", 1)) if isinstance(record, dict) else {} for record in records]
+        done = 0
+        for header, alike in groupby(records, key=tuple):
+            if header not in layouts:
+                if len(layouts) >= MOST_SERIES:
+                    raise CannotJudge(f"its records have more than the limit of {MOST_SERIES:,} sets of keys")
+                layouts[header] = Layout(header, runs, format, also, place=place, commas_group=True)
+            rows = list(map(tuple, map(dict.values, alike)))
+            places, done = numbered[done : done + len(rows)], done + len(rows)
+            if not layouts[header].add_block(rows, places):
+                for row, number in zip(rows, places, strict=True):
                     layouts[header].add(row, number)
     return runs
 

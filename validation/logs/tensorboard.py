@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import names
 from fp8gate.validation.logs.log import Note
-from fp8gate.validation.logs.recording import Recording
+from fp8gate.validation.logs.recording import Recording, Series
 from fp8gate.validation.logs.source import MIB
 
 FORMAT = "TensorBoard events"
@@ -25,6 +25,9 @@ MOST_CHECKED_BYTES = 512
 RECORDS_SURVEYED = 2_000
 """These are all parsed, to learn the tags. Later ones are parsed only if they hold a wanted word."""
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
+_FLOAT = struct.Struct("<f")
+_LONE_FLOAT = re.compile(rb"(?s)\x09.{8}\x10([\x80-\xff]{0,7}[\0-\x7f])(\x2a.*\x15)(.{4}).{4}")
+"""Time, step, tag, value and checksum, as PyTorch writes them. A tag seen before needs no parsing."""
 _TENSOR_TYPES = {1: "<f", 2: "<d"}
 _CASTAGNOLI, _MASK_OFFSET = 0x82F63B78, 0xA282EAD8
 _SCHEMA = """
@@ -55,12 +58,18 @@ def read(blocks: Iterable[bytes], recording: Recording, also: Collection[str], p
 
     marks = [*names.LOSS_WORDS, *(max(names.words(name), key=len, default="") for name in also)]
     wanted = re.compile(b"|".join(re.escape(mark.encode()) for mark in marks))
+    known: dict[bytes, Series | None] = {}
     event, count = _event_class()(), 0
     for batch in _batches(blocks, recording):
         chosen = batch if count < RECORDS_SURVEYED else [each for each in batch if wanted.search(each.lower())]
         count += len(batch)
         _verify(chosen)
         for record in chosen:
+            lone = _LONE_FLOAT.fullmatch(record)
+            if lone and lone[2] in known:
+                if series := known[lone[2]]:
+                    series.add(_varint(lone[1]), _FLOAT.unpack(lone[3])[0])
+                continue
             try:
                 event.ParseFromString(record[: -_CHECKSUM.size])
             except DecodeError as error:
@@ -69,6 +78,15 @@ def read(blocks: Iterable[bytes], recording: Recording, also: Collection[str], p
                 scalar = value.simple_value if value.HasField("simple_value") else _scalar(value.tensor)
                 if scalar is not None and (series := recording.series(prefix + value.tag.decode(errors="replace"))):
                     series.add(event.step, scalar)
+                if lone and len(event.summary.value) == 1 and lone[2].endswith(value.tag + b"\x15"):
+                    known[lone[2]] = recording.series(prefix + value.tag.decode(errors="replace"))
+
+
+def _varint(encoded: bytes) -> int:
+    number = 0
+    for byte in encoded[::-1]:
+        number = number << 7 | byte & 0x7F
+    return number
 
 
 def _scalar(tensor: Any) -> float | None:

@@ -38,7 +38,8 @@ def events(tag, values, kind="simple"):
             "content": field(0x42, b"\x08\x01" + field(0x22, struct.pack("<f", value))),
             "doubles": field(0x42, b"\x08\x02" + field(0x32, struct.pack("<d", value))),
         }[kind]
-        return bytes([0x10, step]) + field(0x2A, field(0x0A, field(0x0A, tag.encode()) + scalar))
+        encoded = bytes([step] if step < 128 else [step % 128 + 128, step // 128])
+        return b"\x09" + bytes(8) + b"\x10" + encoded + field(0x2A, field(0x0A, field(0x0A, tag.encode()) + scalar))
 
     return framed(field(0x1A, b"brain.Event:2")) + b"".join(framed(event(*point)) for point in values.items())
 
@@ -76,7 +77,9 @@ def test_a_restart_cannot_hide_a_failure_or_a_run(read, before, start, cause):
 
 @pytest.mark.parametrize("kind", ["simple", "content", "doubles"])
 def test_event_files(read, points, kind):
-    assert points(read(events("val/loss", {0: 3.5, 7: 0.0}, kind)).held_out()) == {0: 3.5, 7: 0}
+    held_out = {0: 3.5, 7: 0.0, 9000: 1.25}
+    log = read(events("lr", {1: 1, 2: 2}, kind) + events("val/loss", held_out, kind))
+    assert (points(log.held_out()), log.others) == (held_out, ("lr",))
 
 
 def test_large_records_are_stepped_over(read, points, monkeypatch):

@@ -16,6 +16,7 @@ MOST_NAME_CHARACTERS = 60
 NO_LOSS_ON_THIS_RANK = -1.0
 """What torchtitan prints on pipeline stages other than the last."""
 
+_OTHER_SPACE = re.compile(r"[^\S \n]")
 _DIGIT = re.compile(r"\d")
 _NUMBER = r"[-+]?(?:(?:\d+(?:[.,]\d+|\.)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 _VALUE = rf"""["']?(?: *[:=] *| +)["']?(?:tensor\(\[?)?({_NUMBER})(?![\w%]|[.,]\d)"""
@@ -95,7 +96,7 @@ class _Reader:
 
     def add(self, raw: str, number: int, *, learn: bool) -> Template | None:
         """Read a line. With `learn`, returns its template, unless its digits decide how it is read."""
-        line = COLOUR.sub("", raw).lower()
+        line = _OTHER_SPACE.sub(" ", COLOUR.sub("", raw)).lower()
         self._trail = trail = Trail()
         if "consumed samples" in line and (found := _MEGATRON_STEP.search(line)):
             self._megatron(line, number, found)

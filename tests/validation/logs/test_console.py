@@ -115,6 +115,11 @@ def test_a_real_nan_is_kept(read, text):
     assert np.isfinite(values).tolist() == [True, False, True]
 
 
+@pytest.mark.parametrize("space", ["\t", "\u00a0"])
+def test_any_space_is_a_space(read, points, space):
+    assert points(read(printed("megatron").replace(" ", space)).training()) == TRAINING
+
+
 def test_a_nan_is_no_part_of_the_next_name(read):
     assert math.isnan(read("step 1 grad_norm 2 loss 3\nstep 2 grad_norm nan loss nan\n").training().values[-1])
 

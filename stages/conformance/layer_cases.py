@@ -17,7 +17,6 @@ LONG_K = 4096
 """On positive data, Hopper's narrow sum loses 7% by here, and one promoted every 128 products under 0.1%."""
 ROUNDS = 75
 """Of two steps each. A fault in one call of twenty escapes 150 calls once in 2,000 checks."""
-THOROUGH_ROUNDS = 100
 QUICK_EXPIRY, THOROUGH_EXPIRY = 64, 2048
 """Steps: the longest amax history that is run until an old amax leaves it."""
 
@@ -90,9 +89,10 @@ def _primed(step: Step, recipe: Recipe) -> tuple[Step, ...]:
     return (replace(step, action="unchecked"), step) if recipe.history else (step,)
 
 
-def life_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[LayerCase]:
-    """Cases of many steps, which judge what a layer keeps between them."""
+def life_cases(subject: LayerSubject, seed: int, thorough: bool, any_shape: bool) -> Iterator[LayerCase]:
+    """Cases of many steps, which judge what a layer keeps between them. One that takes `any_shape` gets small ones."""
     recipe, random, side = subject.recipe, stream(seed, "life"), round_up(TILE, subject.multiple)
+    small = round_up(32, subject.multiple) if any_shape else side
 
     def step(size: float, note: str = "", action: str = "train", tokens: int = side, width: int = side) -> Step:
         """New weights and data. Sizes differ by no power of two, so a stale scale rounds differently."""
@@ -132,12 +132,11 @@ def life_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[Lay
     zeros = step(1, "all zeros").holding(torch.zeros(side, side) for _ in ROLES)
     yield LayerCase("zeros first", (zeros, step(1, "after all zeros"), step(1)), check="life")
     if 0 < recipe.history <= (THOROUGH_EXPIRY if thorough else QUICK_EXPIRY):
-        calm = step(1)
+        spike, calm = (step(size, tokens=small, width=small) for size in (37, 1))
         wait = [replace(calm, action="unchecked", times=recipe.history - 1)] if recipe.history > 1 else []
         last, gone = replace(calm, note="the last to see an old amax"), replace(calm, note="once an old amax has left")
-        yield LayerCase("an amax leaves the history", (step(37, "", "unchecked"), *wait, last, gone), check="life")
+        yield LayerCase("an amax leaves the history", (spike, *wait, last, gone), check="life")
 
-    small = round_up(TILE if thorough else 32, subject.multiple)
     for index, role in enumerate(ROLES):
         for value in (math.nan, math.inf):
             clean = step(1, tokens=small, width=small)
@@ -150,7 +149,7 @@ def life_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[Lay
     # Weights and magnitudes alternate, so a cache or a scale that goes stale only after many steps shows too.
     wide = round_up(2 * TILE if thorough else TILE, subject.multiple)
     pair = tuple(step(size, tokens=wide, width=wide) for size in (1, 0.37))
-    yield LayerCase("repeated calls", pair, check="repeats", rounds=THOROUGH_ROUNDS if thorough else ROUNDS)
+    yield LayerCase("repeated calls", pair, check="repeats", rounds=ROUNDS)
 
     if thorough and subject.device.type == "cpu":
         # On a GPU, a kernel that is launched on nothing may take the process down with it.

@@ -102,13 +102,15 @@ def save_layer(
 
 
 def _layer_outcomes(subject: LayerSubject, seed: int, evidence: Path | None, *, thorough: bool) -> list[Outcome]:
-    outcomes: list[Outcome] = []
-    # A wrong GEMM would fail every later case too, and be blamed on the layer's state.
-    for cases in (layer_cases.gemm_cases, layer_cases.life_cases):
-        if not failure(outcomes):
-            ready = (settled(case, subject.recipe) for case in cases(subject, seed, thorough))
-            outcomes += _run_all(ready, subject, None, evidence)
-    return outcomes
+    def run(cases: Iterable[LayerCase]) -> list[Outcome]:
+        return _run_all((settled(case, subject.recipe) for case in cases), subject, None, evidence)
+
+    outcomes = run(layer_cases.gemm_cases(subject, seed, thorough))
+    if failure(outcomes):
+        # A wrong GEMM would fail every later case too, and be blamed on the layer's state.
+        return outcomes
+    any_shape = all(each.status is Status.PASS for each in outcomes)
+    return outcomes + run(layer_cases.life_cases(subject, seed, thorough, any_shape))
 
 
 def _run_all(cases: Iterable[Case], subject: Subject, backend: Backend | None, evidence: Path | None) -> list[Outcome]:

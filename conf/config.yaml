@@ -14,9 +14,14 @@ flavour: ocp
 device: auto
 workers: null
 
+loss: null
+optimiser: null
+metrics: {}
+own_layers: null
+
 layers:
   include: ["*"]
-  exclude: ["*head", "*router", "*embed*"]
+  exclude: ["*head", "*embed*", "*router*", "*.gate"]
 
 train:
   learning_rate_warmup: 0.1

@@ -4,53 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from fp8gate.conf import workload
+from fp8gate.conf.ranges import distinct, within
 from fp8gate.kernels.recipes import Recipe
 
 Stage = Literal["conformance", "convergence", "stability", "throughput"]
 
 MOST_STEPS = 10**8
 MOST_PAIRS = 1000
-
-
-def within(section: object, **ranges: tuple[float, float]) -> None:
-    """Refuse a field outside its closed range; NaN is outside any."""
-    for key, (least, most) in ranges.items():
-        value = getattr(section, key)
-        if value is not None and not least <= value <= most:
-            raise ValueError(f"{key} must be between {least:,} and {most:,}, got {value}")
-
-
-def distinct(section: object, *keys: str) -> None:
-    for key in keys:
-        values = getattr(section, key)
-        if values is not None and (not values or len(set(values)) < len(values)):
-            raise ValueError(f"{key} must list at least one entry and none twice, got {list(values)}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class LlamaConfig:
-    kind: Literal["llama"]
-    layers: int
-    width: int
-    heads: int
-    ffn_width: int
-
-    def __post_init__(self) -> None:
-        within(self, layers=(1, 1024), width=(2, 65536), heads=(1, 1024), ffn_width=(1, 262144))
-        if self.width % (2 * self.heads):
-            raise ValueError(f"width {self.width} must divide into {self.heads} heads of even size")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataConfig:
-    kind: Literal["python", "text"]
-    path: str | None
-
-    def __post_init__(self) -> None:
-        if self.kind == "text" and not self.path:
-            raise ValueError("data=text needs data.path=FILE_OR_FOLDER")
-        if self.kind == "python" and self.path:
-            raise ValueError("path is not read by the embedded corpus; add data=text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,8 +133,12 @@ class Config:
     workers: int | None
     """How many arms run at once; if unset, one per CPU core up to 8, or one on a GPU."""
     engine: EngineConfig
-    model: LlamaConfig
-    data: DataConfig
+    model: workload.LlamaConfig | workload.HuggingFaceConfig | workload.CustomConfig
+    data: workload.TextConfig | workload.TokensConfig | workload.CustomConfig
+    loss: workload.Call | None
+    optimiser: workload.Call | None
+    metrics: dict[str, workload.MetricConfig]
+    own_layers: workload.OwnLayersConfig | None
     layers: LayersConfig
     train: TrainConfig
     parity: ParityConfig
@@ -184,6 +149,12 @@ class Config:
     def __post_init__(self) -> None:
         distinct(self, "stages", "recipes")
         within(self, workers=(1, 256))
+        workload.require_target("loss", self.loss)
+        workload.require_target("optimiser", self.optimiser)
+        if self.own_layers and self.backend != "auto":
+            raise ValueError(f"a model with own_layers is its own backend; leave out backend={self.backend}")
+        for name in self.metrics:
+            workload.require_metric_name(name)
         for name in self.recipes:
             if name not in self.recipe:
                 raise ValueError(f"unknown recipe {name!r}; choose from {', '.join(self.recipe)}")

@@ -97,10 +97,13 @@ class Agreement:
 
 
 @torch.no_grad()
-def measure(output: Tensor, a: Quantised, b: Quantised, accumulation: Accumulation) -> Agreement:
+def measure(
+    output: Tensor, a: Quantised, b: Quantised, accumulation: Accumulation, slack: Tensor | float = 0.0
+) -> Agreement:
     """Hold `output[M, N]`, rounded once to BF16 or to anything finer, to `a[M, K]` times `b[N, K]` transposed.
 
     Where the exact product is NaN or infinite, the output must be one of those too, and nowhere else.
+    `slack` is an error that each element may have besides, such as that of adding a bias.
     """
     if a.data.shape[1] != b.data.shape[1] or output.shape != (a.data.shape[0], b.data.shape[0]):
         shapes = ", ".join(str(list(each.shape)) for each in (output, a.data, b.data))
@@ -110,7 +113,7 @@ def measure(output: Tensor, a: Quantised, b: Quantised, accumulation: Accumulati
     got = output.detach().to(a.data.device, torch.float64).contiguous()
     left, right = a.dequantise(torch.float64), b.dequantise(torch.float64)
     exact = left @ right.T
-    wide = _fp32_bound(exact, left, right)
+    wide = _fp32_bound(exact, left, right) + slack
     narrow = _narrow_bound(exact, left, right, a, b, accumulation)
     bound = BF16_ROUNDING * exact.abs() + (1 + BF16_ROUNDING) * (wide + narrow)
 

@@ -13,6 +13,7 @@ from fp8gate.stages.convergence import (
     Pair,
     judge_baseline,
     judge_convergence,
+    judge_metrics,
     needs_more_seeds,
     outlook,
     probe_findings,
@@ -78,7 +79,7 @@ def train_until_decided(session: Session, recipes: Sequence[str]) -> list[Findin
 
 def _judge_pairs(pairs: Sequence[Pair], config: Config) -> list[Finding]:
     if "convergence" in config.stages:
-        findings = judge_convergence(pairs, config.parity)
+        findings = judge_convergence(pairs, config.parity) + judge_metrics(pairs, config)
     else:
         findings = probe_findings(pair.candidate for pair in pairs)
     return findings + (judge_stability(pairs, config.parity.margin) if "stability" in config.stages else [])

@@ -26,7 +26,7 @@ def _plan_for(config: Config, setup: Setup | None = None) -> "Plan":
     global _plan
     if _plan is None or _plan.config != config:
         _plan = Plan(config)
-    if setup and (_plan.workload.data_digest, environment.code_digest()) != (setup.data_digest, setup.code_digest):
+    if setup and (_plan.workload.data.digest, environment.code_digest()) != (setup.data_digest, setup.code_digest):
         raise CannotJudge("the data or the code changed while the flow was running; run it again")
     return _plan
 
@@ -34,18 +34,20 @@ def _plan_for(config: Config, setup: Setup | None = None) -> "Plan":
 def survey(advance: Advance, config: Config) -> Setup:
     """Refuse what cannot run, before any work starts."""
     from fp8gate.stages import environment
+    from fp8gate.stages.user_code import workload_digest
 
     plan = _plan_for(config)
-    workload = plan.workload
-    longest = max(config.train.steps, config.stability.long_steps) * workload.tokens_per_step
+    workload, model = plan.workload, plan.rehearse()
+    longest = max(config.train.steps, config.stability.long_steps) * workload.data.batch_size
     return Setup(
         hardware=environment.hardware(plan.device),
         versions=environment.versions(),
         variables=environment.variables(),
         code_digest=environment.code_digest(),
-        data_digest=workload.data_digest,
-        parameters=plan.count_parameters(),
-        epochs=longest / workload.training_tokens if workload.training_tokens else None,
+        data_digest=workload.data.digest,
+        parameters=sum(each.numel() for each in model.parameters()),
+        workload_digest=workload_digest(config, model),
+        epochs=longest / workload.data.examples if workload.data.examples else None,
         backends={name: backend.name for name, backend in plan.backends.items()},
         emulated=tuple(name for name, backend in plan.backends.items() if backend.emulated),
     )

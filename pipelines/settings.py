@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from fp8gate.conf.schema import Config
+from fp8gate.conf.workload import DATA, MODELS
 from fp8gate.kernels.recipes import FLAVOURS
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.policy import Policy
@@ -50,7 +51,25 @@ def from_settings(settings: dict[str, Any]) -> Config:
         if fields.setdefault("flavour", flavour) != flavour:
             raise CannotJudge(f"recipe.{name}.flavour cannot differ from the run's; set flavour={fields['flavour']}")
         fields["name"] = name
+    for group, schemas in (("model", MODELS), ("data", DATA)):
+        if isinstance(section := settings.get(group), dict):
+            if section.get("kind") not in list(schemas):
+                raise CannotJudge(f"{group}.kind must be one of {', '.join(schemas)}, got {section.get('kind')!r}")
+            if section["kind"] == "custom":
+                settings[group] = _with_call(section, "kind")
+            # Alone first: within the union, an error would be reported against every kind.
+            checked(schemas[section["kind"]], settings[group], group)
+    if isinstance(metrics := settings.get("metrics"), dict):
+        settings["metrics"] = {name: _with_call(each, "direction", "margin") for name, each in metrics.items()}
     return checked(Config, settings)
+
+
+def _with_call(section: Any, *own_keys: str) -> Any:
+    """Users write a target's arguments beside the section's own keys; the schema keeps them apart."""
+    if not isinstance(section, dict):
+        return section
+    own = {key: section[key] for key in own_keys if key in section}
+    return own | {"call": {key: value for key, value in section.items() if key not in own}}
 
 
 def load_policy(profile: str | None, file: Path | None, *, default: str) -> Policy:
@@ -65,16 +84,16 @@ def load_policy(profile: str | None, file: Path | None, *, default: str) -> Poli
     return checked(Policy, built_in | own)
 
 
-def checked(schema: type[T], settings: dict[str, Any]) -> T:
+def checked(schema: type[T], settings: dict[str, Any], *prefix: str) -> T:
     """Build the dataclass, or name the first setting that does not fit it."""
     try:
         # Through JSON, strict mode takes a list for a tuple and still refuses `true` for a number.
         return TypeAdapter(schema).validate_json(json.dumps(settings, default=str), strict=True, extra="forbid")
     except ValidationError as errors:
         error = errors.errors()[0]
-        key = ".".join(str(part) for part in error["loc"] if isinstance(part, str))
+        key = ".".join(str(part) for part in (*prefix, *error["loc"]) if isinstance(part, str))
         if error["type"] == "unexpected_keyword_argument":
-            raise CannotJudge(f"unknown key {key!r}") from errors
+            raise CannotJudge(_unknown_key(key, _keys({prefix[0]: settings} if prefix else settings))) from errors
         if error["type"] == "missing":
             raise CannotJudge(f"{key} is not set") from errors
         if error["type"] == "value_error":
@@ -112,11 +131,11 @@ def _choose_groups(own: dict[str, Any], overrides: Sequence[str]) -> list[str]:
         section = own.get(group)
         if isinstance(section, str):
             chosen[group] = own.pop(group)
-        elif isinstance(section, dict) and "kind" in section:
-            if group in given and given[group] != section["kind"]:
+        elif isinstance(section, dict) and (kind := "custom" if "_target_" in section else section.get("kind")):
+            if group in given and given[group] != kind:
                 del own[group]
-            elif section["kind"] in options(group):
-                chosen[group] = section["kind"]
+            elif kind in options(group):
+                chosen[group] = kind
         name = given.get(group, chosen.get(group))
         if name is not None and name not in options(group):
             raise CannotJudge(f"unknown {group} {name!r}; choose from {', '.join(options(group))}")
@@ -143,13 +162,17 @@ def _plain(config: DictConfig, *, resolve: bool) -> dict[str, Any]:
 
 def _explain(error: Exception, chosen: list[str]) -> str:
     if unknown := re.search(r"Could not override '([^']+)'\.\s+To append", str(error)):
-        close = difflib.get_close_matches(unknown[1], _keys(_compose(chosen, {})), n=1)
-        return f"unknown key {unknown[1]!r}" + (f"; did you mean {close[0]}?" if close else "; see docs/settings.md")
+        return _unknown_key(unknown[1], _keys(_compose(chosen, {})))
     first_line = str(error).strip().partition("\n")[0]
     override = getattr(error, "override", None)
     return f"cannot read the override {override!r}: {first_line}" if override else f"bad setting: {first_line}"
 
 
+def _unknown_key(key: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(key, [each for each in known if not f"{each}.".startswith(f"{key}.")], n=1)
+    return f"unknown key {key!r}" + (f"; did you mean {close[0]}?" if close else "; see docs/settings.md")
+
+
 def _keys(settings: dict[str, Any], prefix: str = "") -> list[str]:
     nested = [_keys(value, f"{prefix}{key}.") for key, value in settings.items() if isinstance(value, dict)]
-    return [prefix + key for key in settings] + [key for keys in nested for key in keys]
+    return [f"{prefix}{key}" for key in settings] + [key for keys in nested for key in keys]

@@ -16,6 +16,8 @@ class Setup:
     variables: dict[str, str]
     code_digest: str
     data_digest: str
+    workload_digest: str | None
+    """Of the user's code and initial weights; None if the workload is built in."""
     parameters: int
     epochs: float | None
     """How often the longest arm goes through the training data."""
@@ -36,6 +38,10 @@ def inputs_of(request: Request, config: Config, setup: Setup) -> dict[str, Any]:
         "request": asdict(request),
         "engine": asdict(config.engine),
         "model": asdict(config.model),
+        "workload": {key: value for key, value in asdict(config).items() if key in ("loss", "optimiser", "own_layers")},
+        "data": asdict(config.data) if config.data.kind == "custom" else None,
+        "metrics": {name: metric.call for name, metric in config.metrics.items()},
+        "workload_digest": setup.workload_digest,
         "train": asdict(replace(config.train, steps=request.steps)),
         "probes": asdict(config.probes),
         **{key: getattr(setup, key) for key in ("hardware", "versions", "variables", "code_digest", "data_digest")},

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8gate.kernels.backends import Backend
+from fp8gate.kernels.backends import BACKENDS, Backend
 from fp8gate.stages.conformance import save_layer
-from fp8gate.stages.precision import is_selected
+from fp8gate.stages.layout import bias_of
 from fp8gate.stages.probes.flops import flop_shares
 from fp8gate.stages.probes.inspector import Inspector, Problem, Watched
 from fp8gate.stages.trainer import Trainer
-from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, HELD_OUT_LOSS_BF16, TRAIN_LOSS
+from fp8gate.validation.arms import BASELINE, HELD_OUT, HELD_OUT_LOSS, IN_BF16, TRAIN_LOSS
 from fp8gate.validation.findings import Finding
 
 Sink = Callable[[int, Mapping[str, float]], None]
@@ -59,11 +59,16 @@ def train_arm(trainer: Trainer, sink: Sink, evidence: Path | None = None) -> tup
 
 def evaluate(trainer: Trainer) -> dict[str, float]:
     """FP8's own evaluation can hide damage that the same weights show in BF16, so a candidate gets both."""
-    own = in_bf16 = trainer.evaluate()
+
+    def measure() -> dict[str, float]:
+        names = trainer.workload.metrics if trainer.steps_done == trainer.config.train.steps else ()
+        return {HELD_OUT_LOSS: trainer.evaluate()} | {HELD_OUT + name: trainer.measure(name) for name in names}
+
+    own = in_bf16 = measure()
     if trainer.precision.active:
         with trainer.precision.in_bf16():
-            in_bf16 = trainer.evaluate()
-    return {HELD_OUT_LOSS: own, HELD_OUT_LOSS_BF16: in_bf16}
+            in_bf16 = measure()
+    return own | {name + IN_BF16: value for name, value in in_bf16.items()}
 
 
 def _report(unread: dict[int, dict[str, Tensor]], sink: Sink) -> bool:
@@ -82,18 +87,24 @@ class Probes:
         self.trainer = trainer
         self.seconds = 0.0
         """Spent in watched steps, the steps themselves included."""
-        masters, config = trainer.precision.masters, trainer.config
+        layout, backend = trainer.precision.layout, trainer.backend
+        fp8, self.left_out = layout.select(trainer.config.layers, backend.multiple) if backend else ([], {})
         uses = Counter(id(each) for _, each in trainer.model.named_parameters(remove_duplicate=False))
         layers = {
             name: Watched(
-                master.weight,
-                master.bias,
-                fp8=trainer.backend is not None and is_selected(name, config.layers),
+                master.get_parameter("weight"),
+                bias_of(master),
+                fp8=name in fp8,
                 shared=uses[id(master.weight)] > 1,
+                rounded=name not in layout.own or trainer.device.type != "cpu",
             )
-            for name, master in masters.items()
+            for name, master in layout.masters.items()
         }
-        save = functools.partial(save_layer, evidence, trainer.backend) if evidence and trainer.backend else None
+        save = (
+            functools.partial(save_layer, evidence, backend)
+            if evidence and backend and backend.name in BACKENDS
+            else None
+        )
         self.inspector = Inspector(trainer.model, layers, trainer.backend, save)
 
     def is_due(self, step: int) -> bool:
@@ -128,9 +139,11 @@ class Probes:
         if not (in_fp8 := self.inspector.ran_in_fp8()):
             return 0.0
         with trainer.precision.in_bf16(), trainer.evaluating():
-            shares = flop_shares(trainer.precision.bf16, lambda: trainer.loss(trainer.batch()))
+            shares = flop_shares(trainer.precision.bf16, lambda: trainer.loss(trainer.micro_batches()[0]))
         return sum(shares[name] for name in in_fp8)
 
     def findings(self, stage: str) -> list[Finding]:
         backend = self.trainer.backend
-        return self.inspector.findings(stage, backend.recipe.name if backend else BASELINE, self.fp8_share)
+        return self.inspector.findings(
+            stage, backend.recipe.name if backend else BASELINE, self.fp8_share, self.left_out
+        )

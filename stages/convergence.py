@@ -1,18 +1,20 @@
 """From finished arms to findings on convergence."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from fp8gate.conf.schema import ParityConfig
+from fp8gate.conf.schema import Config, ParityConfig
 from fp8gate.validation import parity
-from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, HELD_OUT_LOSS_BF16, TRAIN_LOSS, Arm
+from fp8gate.validation.arms import BASELINE, HELD_OUT, HELD_OUT_LOSS, HELD_OUT_LOSS_BF16, IN_BF16, TRAIN_LOSS, Arm
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Status, worst
 from fp8gate.validation.log_parity import GROSS_GAP_PERCENT
 from fp8gate.validation.stability import divergence
 
+METRIC = "metric_"
 EVALUATIONS = {
     "parity": (HELD_OUT_LOSS, "held-out loss"),
     "parity_in_bf16": (HELD_OUT_LOSS_BF16, "held-out loss of the same weights in BF16"),
@@ -84,8 +86,31 @@ def judge_convergence(pairs: Sequence[Pair], settings: ParityConfig) -> list[Fin
     return findings
 
 
+def judge_metrics(pairs: Sequence[Pair], config: Config) -> list[Finding]:
+    """The user's own evaluations, under the rule for the loss but in their own units."""
+    subject, findings = pairs[0].candidate.request.precision, []
+    if any(breakdown(pair.candidate) is not None for pair in pairs):
+        return []
+    for (name, metric), suffix in itertools.product(config.metrics.items(), ("", IN_BF16)):
+        key, sign = HELD_OUT + name + suffix, -1 if metric.direction == "higher" else 1
+        if not all(math.isfinite(pair.baseline.final(key)) for pair in pairs):
+            raise CannotJudge(f"the baseline's {name} is not finite")
+        losses = [sign * (pair.candidate.final(key) - pair.baseline.final(key)) for pair in pairs]
+        mean, details = sum(losses) / len(losses), {}
+        status, bounds = Status.INCONCLUSIVE if math.isfinite(mean) else Status.FAIL, ""
+        if len(pairs) > 1 and math.isfinite(mean):
+            estimate = parity.paired(losses, parity.risk_for(len(config.parity.planned_looks)))
+            status, bounds = estimate.against(metric.margin), f" [{estimate.lower:+.4g}, {estimate.upper:+.4g}]"
+            details = {"lower": estimate.lower, "upper": estimate.upper, "sd": estimate.sd, "runs": estimate.runs}
+        measured = f"{name}{' of the same weights in BF16' if suffix else ''} over {len(pairs)} pairs"
+        message = f"{measured}: worse than the baseline by {mean:+.4g}{bounds}, margin {metric.margin:g}"
+        check = METRIC + name + suffix
+        findings.append(Finding("convergence", check, subject, status, message, mean, metric.margin, details=details))
+    return findings
+
+
 def needs_more_seeds(findings: Sequence[Finding]) -> bool:
-    of_parity = (finding for finding in findings if finding.check in EVALUATIONS)
+    of_parity = (finding for finding in findings if finding.check in EVALUATIONS or finding.check.startswith(METRIC))
     return worst(findings) is not Status.FAIL and worst(of_parity) is Status.INCONCLUSIVE
 
 
@@ -97,7 +122,7 @@ def outlook(findings: Sequence[Finding], settings: ParityConfig) -> str:
         return opening
     looks = [look for look in settings.planned_looks if look > 1]
     odds = parity.odds_of_passing(sd, settings.margin, looks)
-    return f"{opening}: at an SD of {sd:.2f}, a recipe with no true gap passes within {looks[-1]} pairs {odds:.0%} of the time"
+    return f"{opening}: at an SD of {sd:.2f}, with no true gap the odds of a pass by {looks[-1]} pairs are {odds:.0%}"
 
 
 def probe_findings(arms: Iterable[Arm]) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fp8gate.conf.schema import Config
-from fp8gate.kernels.backends import Backend
 from fp8gate.stages.arm import Probes, evaluate
 from fp8gate.stages.probes.gemms import error_and_gain
 from fp8gate.stages.probes.reductions import check_model_reductions
@@ -64,13 +64,14 @@ def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., 
         start, has_blocks = _weights(trainer), bool(blocks_of(trainer.model))
         _train(trainer, INTERRUPTION)
         saved = copy.deepcopy(trainer.state_dict())
-        plain = _train(trainer, STEPS)
+        plain, amaxes = _train(trainer, STEPS), _amaxes_kept(trainer)
     travelled = float((plain - start).norm())
 
-    def distance(other: Config, steer: Callable[[Trainer], object] = lambda trainer: None) -> float:
+    def distance(other: Config, steer: Callable[[Trainer], object] = lambda trainer: None) -> tuple[float, int]:
+        """Of the weights, as a share of their update, and in the count of amaxes."""
         with new_trainer(other) as trainer:
             steer(trainer)
-            return float((_train(trainer, STEPS) - plain).norm()) / travelled
+            return float((_train(trainer, STEPS) - plain).norm()) / travelled, _amaxes_kept(trainer) - amaxes
 
     def evaluated(trainer: Trainer) -> None:
         _train(trainer, INTERRUPTION)
@@ -82,7 +83,7 @@ def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., 
 
     if not 0 < travelled < float("inf"):
         return [finding("rerun", status=Status.INCONCLUSIVE, message=f"{STEPS} steps moved the weights by {travelled}")]
-    noise = distance(config)
+    noise, _ = distance(config)
     if noise == 0:
         status, message = Status.PASS, "a rerun ends with the same weights, bit for bit"
     else:
@@ -100,10 +101,12 @@ def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., 
         message = "the model has no list of blocks to recompute"
         findings.append(finding("recompute", status=Status.SKIPPED, message=message, required=False))
     limit = NOISE_ALLOWANCE * noise
-    for check, (change, moved) in variations.items():
-        same = moved <= limit
-        outcome = "changes nothing" if same else f"moves the weights by {moved:.2g} of their update (limit {limit:.2g})"
-        status = Status.PASS if same else Status.FAIL
+    for check, (change, (moved, surplus)) in variations.items():
+        status, outcome = Status.PASS, "changes nothing"
+        if not moved <= limit:
+            status, outcome = Status.FAIL, f"moves the weights by {moved:.2g} of their update (limit {limit:.2g})"
+        elif surplus:
+            status, outcome = Status.FAIL, f"changes the count of amaxes in delayed scaling's history by {surplus:+}"
         findings.append(finding(check, status=status, message=f"{change} {outcome}", value=moved, limit=limit))
     return [*findings, _accumulation(new_trainer, config, saved, finding)]
 
@@ -111,35 +114,43 @@ def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., 
 def _accumulation(
     new_trainer: NewTrainer, config: Config, saved: dict[str, Any], finding: Callable[..., Finding]
 ) -> Finding:
-    parts = config.train.accumulation
-    # Halving the micro-batch never needs more memory; doubling it is the fallback.
-    other = 2 * parts if config.train.batch_size % (2 * parts) == 0 else parts // 2 if parts % 2 == 0 else None
-    gradients = []
-    for accumulation in (parts, other) if other else ():
-        with new_trainer(_changed(config, accumulation=accumulation)) as trainer:
-            if not _fits(trainer.backend, trainer.workload.tokens_per_step // accumulation):
-                break
+    """Twice the micro-batches, which never needs more memory. BF16 shows what dropout or masking adds."""
+    parts, gradients = config.train.accumulation, []
+    for count in (parts, 2 * parts):
+        with new_trainer(
+            _changed(config, accumulation=count, batch_size=math.lcm(config.train.batch_size, count))
+        ) as trainer:
+            assert trainer.backend
+            workload = trainer.workload
+            if workload.data.batch_size % count or workload.tokens_per_step // count % trainer.backend.multiple:
+                message = f"a batch of {workload.data.batch_size} cannot be split into {count} for this backend"
+                return finding("accumulation", status=Status.SKIPPED, message=message, required=False)
             trainer.load_state_dict(copy.deepcopy(saved))
-            if trainer.draws_random_numbers():
-                break
-            trainer.accumulate_gradients()
-            gradients.append(
-                torch.cat([each.grad.flatten() for each in trainer.model.parameters() if each.grad is not None])
-            )
-    if len(gradients) < 2:
-        message = "accumulation is not compared: the batch cannot be split evenly, or the loss draws random numbers"
-        return finding("accumulation", status=Status.SKIPPED, message=message, required=False)
-    error, gain = error_and_gain(gradients[1], gradients[0])
-    status = Status.PASS if error <= ACCUMULATION_ERROR and abs(gain - 1) <= ACCUMULATION_GAIN else Status.FAIL
-    message = (
-        f"the gradient over {other} micro-batches against {parts}: error {error:.2g} (limit {ACCUMULATION_ERROR:g}), "
-        f"gain {gain:.3f} (limit 1 ± {ACCUMULATION_GAIN:g})"
-    )
-    return finding("accumulation", status=status, message=message, value=error, limit=ACCUMULATION_ERROR)
+            with trainer.precision.in_bf16():
+                in_bf16 = _gradient(trainer)
+            gradients.append((_gradient(trainer), in_bf16))
+    (error, gain), (bf16_error, bf16_gain) = map(error_and_gain, gradients[1], gradients[0])
+    compared = f"the gradient over {2 * parts} micro-batches against {parts}"
+    if bf16_error > ACCUMULATION_ERROR:
+        message = f"{compared} differs by {bf16_error:.2g} in BF16 too: the loss depends on how a batch is split"
+        return finding("accumulation", status=Status.WARN, message=message, value=bf16_error)
+    limit = ACCUMULATION_ERROR + bf16_error
+    status = Status.PASS if error <= limit and abs(gain - bf16_gain) <= ACCUMULATION_GAIN else Status.FAIL
+    message = f"{compared}: error {error:.2g} (limit {limit:.2g}), gain {gain:.3f} ({bf16_gain:.3f} in BF16)"
+    return finding("accumulation", status=status, message=message, value=error, limit=limit)
 
 
-def _fits(backend: Backend | None, tokens: int) -> bool:
-    return backend is None or tokens % backend.multiple == 0
+def _gradient(trainer: Trainer) -> Tensor:
+    trainer.accumulate_gradients()
+    return torch.cat([each.grad.flatten() for each in trainer.model.parameters() if each.grad is not None])
+
+
+def _amaxes_kept(trainer: Trainer) -> int:
+    """An amax that is lost or pushed twice changes no weight until the history's window moves past it."""
+    if not ((conversion := trainer.precision.active) and conversion.backend.shows_state):
+        return 0
+    states = (each for layer in conversion.layers.values() for each in conversion.backend.delayed_state(layer).values())
+    return int(sum(each.history.count_nonzero() for each in states))
 
 
 def _changed(config: Config, **train: Any) -> Config:

@@ -1,19 +1,24 @@
 """A config made concrete on this machine: its device, its workload and a backend for each recipe."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
+
+from torch import Tensor, nn
 
 from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Backend, Unsupported, open_backend
+from fp8gate.kernels.backends.own import Own
 from fp8gate.kernels.recipes import Recipe
 from fp8gate.stages.conformance import as_report, check_backend
+from fp8gate.stages.conformance.subjects import layer_of_backend
+from fp8gate.stages.conformance.suites import check_layer
 from fp8gate.stages.environment import choose_device
 from fp8gate.stages.invariants import check_model
-from fp8gate.stages.precision import is_selected
 from fp8gate.stages.trainer import Trainer
 from fp8gate.stages.workload import open_workload
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Finding, Verdict
+from fp8gate.validation.findings import Finding, Report, Status, Verdict
 
 
 class Plan:
@@ -22,13 +27,15 @@ class Plan:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.device = choose_device(config.device)
+        self.workload = open_workload(config, self.device)
         try:
             self.backends = {name: self.backend(config.recipe[name]) for name in config.recipes}
         except Unsupported as error:
             raise CannotJudge(str(error)) from error
-        self.workload = open_workload(config, self.device)
 
     def backend(self, recipe: Recipe) -> Backend:
+        if self.workload.own_layers:
+            return Own(recipe, self.device, self.workload.own_layers)
         return open_backend(self.config.backend, recipe, self.device)
 
     def trainer(self, config: Config, *, seed: int, backend: Backend | None) -> Trainer:
@@ -38,7 +45,10 @@ class Plan:
     def check_conformance(self, recipe: str, seed: int, evidence: Path | None = None) -> list[Finding]:
         """The backend alone, then inside the model."""
         backend = self.backends[recipe]
-        report = as_report(check_backend(backend, seed=seed, evidence=evidence))
+        if isinstance(backend, Own):
+            report = _check_own_classes(backend, seed)
+        else:
+            report = as_report(check_backend(backend, seed=seed, evidence=evidence))
         backend.close()
         if report.verdict is Verdict.ERROR:
             raise CannotJudge(report.errors[0])
@@ -47,19 +57,46 @@ class Plan:
         new_trainer = functools.partial(self.trainer, seed=seed, backend=backend)
         return report.findings + check_model(new_trainer, self.config, evidence)
 
-    def count_parameters(self) -> int:
-        """Builds the model, and refuses one whose layers the backends cannot take."""
-        trainer = self.trainer(self.config, seed=0, backend=None)
-        masters = trainer.precision.masters
-        selected = {name: layer for name, layer in masters.items() if is_selected(name, self.config.layers)}
-        if not selected:
-            raise CannotJudge(f"layers.include and layers.exclude select none of {', '.join(list(masters)[:6])}")
-        tokens = self.workload.tokens_per_step // self.config.train.accumulation
+    def rehearse(self) -> nn.Module:
+        """Build the model and compute one loss, refusing what the backends cannot take."""
+        trainer, parts = self.trainer(self.config, seed=0, backend=None), self.config.train.accumulation
+        layout, tokens = trainer.precision.layout, self.workload.tokens_per_step // parts
+        if self.workload.data.batch_size % parts:
+            raise CannotJudge(
+                f"a batch of {self.workload.data.batch_size} does not divide by train.accumulation={parts}"
+            )
+        if narrow := [name for name, each in trainer.model.named_parameters() if each.element_size() < 4]:
+            raise CannotJudge(f"the master weights must be FP32, but {narrow[0]} is not; build the model in FP32")
         for recipe, backend in self.backends.items():
-            needs = f"{recipe} on backend {backend.name} needs multiples of {backend.multiple}"
-            if tokens % backend.multiple:
-                raise CannotJudge(f"{needs}, but a micro-batch has {tokens} tokens; change train.batch_size")
-            for name, layer in selected.items():
-                if any(width % backend.multiple for width in layer.weight.shape):
-                    raise CannotJudge(f"{needs}, but {name} is {list(layer.weight.shape)}; add it to layers.exclude")
-        return sum(each.numel() for each in trainer.model.parameters())
+            on = f"{recipe} on backend {backend.name}"
+            if layout.uses_transformer_engine and backend.name != "te":
+                raise CannotJudge(f"the model has Transformer Engine's layers, so it cannot run {on}")
+            if self.workload.data.sequence_length and tokens % backend.multiple:
+                raise CannotJudge(f"{on} needs a multiple of {backend.multiple} tokens in a micro-batch, not {tokens}")
+            selected, left_out = layout.select(self.config.layers, backend.multiple)
+            if not (selected or layout.fused):
+                why = next((f"{name} is {why}" for name, why in left_out.items()), "see layers.include and exclude")
+                raise CannotJudge(f"none of the model's {len(layout.masters)} linear layers would run {on}: {why}")
+        with trainer.evaluating():
+            loss = trainer.loss(trainer.micro_batches()[0])
+        if not (isinstance(loss, Tensor) and loss.ndim == 0):
+            raise CannotJudge(f"the loss must be a scalar tensor, got {getattr(loss, 'shape', type(loss).__name__)}")
+        return trainer.model
+
+
+def _check_own_classes(backend: Own, seed: int) -> Report:
+    """What `check-linear` does, for each class that can be built alone."""
+    whole, recipe = Report([]), backend.recipe
+    for cls in backend.layers.classes:
+        try:
+            backend.build(cls, backend.multiple, backend.multiple)
+        except TypeError as error:
+            message = f"{cls.__name__} is checked inside the model only: it cannot be built alone ({error})"
+            whole.findings.append(Finding("conformance", "class", recipe.name, Status.WARN, message))
+            continue
+        build = functools.partial(backend.build, cls)
+        subject = replace(layer_of_backend(backend), target=f"{cls.__module__}:{cls.__qualname__}", build=build)
+        report = check_layer(replace(subject, built_in=False, delayed_state=lambda layer: {}), seed=seed)
+        whole.findings.extend(report.findings)
+        whole.errors.extend(report.errors)
+    return whole

@@ -3,26 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from typing import cast
 
 import torch
 from torch import nn
 
 from fp8gate.conf.schema import LayersConfig
 from fp8gate.kernels.backends import Backend
+from fp8gate.kernels.backends.own import OwnLayers
 from fp8gate.kernels.linear import RoundedLinear
-
-
-def is_selected(name: str, layers: LayersConfig) -> bool:
-    """Whether the config asks for this layer in FP8."""
-    return any(fnmatchcase(name, each) for each in layers.include) and not any(
-        fnmatchcase(name, each) for each in layers.exclude
-    )
+from fp8gate.stages.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)
 class Conversion:
-    """FP8 stand-ins for some of a model's layers, by name."""
+    """The FP8 form of some of a model's layers, by name."""
 
     backend: Backend
     layers: dict[str, nn.Module]
@@ -31,25 +26,36 @@ class Conversion:
 class Precision:
     """Puts stand-ins into the model. They share the masters' parameters, so the optimiser never notices."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, own: OwnLayers | None = None) -> None:
         self.model, self.device = model, device
-        self.masters = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-        self.bf16 = {name: self.bf16_layer(name, master) for name, master in self.masters.items()}
+        self.layout = Layout(model, own.classes if own else ())
+        self.bf16 = {name: self.bf16_layer(master) for name, master in self.layout.plain.items()} | self.layout.own
+        names = {master: name for name, master in self.layout.plain.items()}
+        self._places = {
+            place: names[each] for place, each in model.named_modules(remove_duplicate=False) if each in names
+        }
         self.active: Conversion | None = None
+        if own:
+            own.switch(model, None)
         self.use(None)
 
-    def bf16_layer(self, name: str, master: nn.Linear) -> nn.Module:
+    def bf16_layer(self, master: nn.Linear) -> nn.Module:
         return RoundedLinear(master) if self.device.type == "cpu" else master
 
     def convert(self, backend: Backend, layers: LayersConfig) -> Conversion:
-        selected = {name: master for name, master in self.masters.items() if is_selected(name, layers)}
-        return Conversion(backend, {name: backend.linear(master) for name, master in selected.items()})
+        masters, (selected, _) = self.layout.masters, self.layout.select(layers, backend.multiple)
+        return Conversion(backend, {name: backend.linear(cast(nn.Linear, masters[name])) for name in selected})
 
     def use(self, conversion: Conversion | None) -> None:
         """Run in FP8 from now on, or with None in BF16."""
+        if self.active:
+            self.active.backend.activate(self.model, False)
         self.active = conversion
-        for name, layer in (self.bf16 | (conversion.layers if conversion else {})).items():
-            self.model.set_submodule(name, layer.train(self.model.training))
+        layers = self.bf16 | (conversion.layers if conversion else {})
+        for place, name in self._places.items():
+            self.model.set_submodule(place, layers[name].train(self.model.training))
+        if conversion:
+            conversion.backend.activate(self.model, True)
 
     @contextmanager
     def in_bf16(self) -> Iterator[None]:

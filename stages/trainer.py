@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -15,10 +14,13 @@ from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Backend
 from fp8gate.kernels.blocks import amax
 from fp8gate.stages.precision import Conversion, Precision
+from fp8gate.stages.seeding import reseed
 from fp8gate.stages.workload import Workload
 
 Watcher = Callable[[], AbstractContextManager[object]]
 """Entered around the forward and backward pass of a step's first micro-batch."""
+FUSED_REHEARSALS = 4
+"""The GEMMs inside a fused module cannot be seen from outside. Each FP8 pass primes one more of them in a row."""
 EVALUATION_SEED = 2**32
 """Outside the range of the arms' seeds, so that a loss that draws noise is evaluated alike in all of them."""
 
@@ -33,11 +35,11 @@ class Trainer:
     ) -> None:
         self.config, self.workload, self.device, self.seed, self.backend = config, workload, device, seed, backend
         self.steps_done = 0
-        torch.manual_seed(seed)
+        reseed(self.device, seed)
         self.model = workload.model().to(device).train()
         self.optimiser = workload.optimiser(self.model)
         self.peak_rates = [group["lr"] for group in self.optimiser.param_groups]
-        self.precision = self.precision_class(self.model, device)
+        self.precision = self.precision_class(self.model, device, workload.own_layers)
         if config.train.recompute:
             for block in blocks_of(self.model):
                 block.forward = functools.partial(self.recompute, block.forward)
@@ -56,9 +58,9 @@ class Trainer:
     def switch(self, backend: Backend) -> Conversion:
         """Go over to FP8."""
         conversion = self.precision.convert(backend, self.config.layers)
+        self.precision.use(conversion)
         if backend.recipe.history:
             self.prime(conversion)
-        self.precision.use(conversion)
         return conversion
 
     def prime(self, conversion: Conversion) -> None:
@@ -74,15 +76,21 @@ class Trainer:
                 output.register_hook(lambda gradient: seen[name][1].append(amax(gradient)))
 
         hooks = [self.precision.bf16[name].register_forward_hook(functools.partial(record, name)) for name in seen]
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         with self.precision.in_bf16():
-            self.accumulate_gradients()
+            self._rehearse()
         for hook in hooks:
             hook.remove()
-        for buffer, before in buffers:
-            buffer.copy_(before)
         largest = {name: [max(map(float, each), default=0.0) for each in both] for name, both in seen.items()}
         conversion.backend.prime({conversion.layers[name]: (x, dy) for name, (x, dy) in largest.items()})
+        for _ in range(FUSED_REHEARSALS if self.precision.layout.fused else 0):
+            self._rehearse()
+
+    def _rehearse(self) -> None:
+        """A pass over the coming batch that leaves the model's buffers, such as running means, as they were."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        self.accumulate_gradients()
+        for buffer, before in buffers:
+            buffer.copy_(before)
 
     def step(self, watcher: Watcher = nullcontext) -> dict[str, Tensor]:
         """One update. The loss and gradient norm stay on the device, so that nothing waits for them."""
@@ -105,30 +113,30 @@ class Trainer:
     def accumulate_gradients(self, watcher: Watcher = nullcontext) -> Tensor:
         """Leave the coming step's gradients on the parameters, and return its loss."""
         self.model.zero_grad()
-        self._reseed(self.seed, self.steps_done)
-        batch, parts = self.batch(), self.config.train.accumulation
-        total = torch.zeros((), device=self.device)
-        for index in range(parts):
+        reseed(self.device, self.seed, self.steps_done + 1)
+        parts, total = self.micro_batches(), torch.zeros((), device=self.device)
+        for index, part in enumerate(parts):
             with watcher() if index == 0 else nullcontext():
-                loss = self.loss(_part(batch, index, parts)) / parts
+                loss = self.loss(part) / len(parts)
                 loss.backward()
             total += loss.detach()
         return total
 
-    def batch(self) -> Any:
-        return self._on_device(self.workload.batches.train(self.seed, self.steps_done))
+    def micro_batches(self) -> list[Any]:
+        """Of the coming step."""
+        batch = self._on_device(self.workload.data.batches.train(self.seed, self.steps_done))
+        parts = self.config.train.accumulation
+
+        def cut(index: int, each: Tensor) -> Tensor:
+            return each.chunk(parts)[index] if each.shape[:1] == (self.workload.data.batch_size,) else each
+
+        return (
+            [batch] if parts == 1 else [tree_map_only(Tensor, functools.partial(cut, i), batch) for i in range(parts)]
+        )
 
     def loss(self, batch: Any) -> Tensor:
         with self.precision.autocast():
             return self.workload.loss(self.model, batch)
-
-    def draws_random_numbers(self) -> bool:
-        """Whether the training loss does, as dropout and diffusion do."""
-        generator = torch.cuda.get_rng_state if self.device.type == "cuda" else torch.get_rng_state
-        before = (torch.get_rng_state(), generator())
-        with torch.no_grad(), self.precision.in_bf16():
-            self.loss(_part(self.batch(), 0, self.config.train.accumulation))
-        return not (torch.equal(before[0], torch.get_rng_state()) and torch.equal(before[1], generator()))
 
     def recompute(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -139,10 +147,16 @@ class Trainer:
 
     def evaluate(self) -> float:
         """The held-out loss in the precision now in use."""
-        self._reseed(EVALUATION_SEED, 0)
+        reseed(self.device, EVALUATION_SEED)
         with self.evaluating():
-            losses = [self.loss(self._on_device(batch)) for batch in self.workload.batches.held_out()]
+            losses = [self.loss(self._on_device(batch)) for batch in self.workload.data.batches.held_out()]
         return float(torch.stack(losses).double().mean())
+
+    def measure(self, name: str) -> float:
+        """One of the user's own metrics, in the precision now in use."""
+        reseed(self.device, EVALUATION_SEED)
+        with self.evaluating(), self.precision.autocast():
+            return float(self.workload.metrics[name](self.model))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -175,19 +189,8 @@ class Trainer:
             return batch
         return tree_map_only(Tensor, lambda each: each.to(self.device, non_blocking=True), batch)
 
-    def _reseed(self, seed: int, step: int) -> None:
-        """Not through `torch.manual_seed`, which records a stack trace for each kind of absent device."""
-        mixed = int(np.random.SeedSequence([seed, step]).generate_state(1)[0])
-        torch.default_generator.manual_seed(mixed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(mixed)
-
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks: the children of the list that holds the most parameters."""
     lists = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
     return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=[]))
-
-
-def _part(batch: Any, index: int, parts: int) -> Any:
-    return batch if parts == 1 else tree_map_only(Tensor, lambda each: each.chunk(parts)[index], batch)

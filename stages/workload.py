@@ -1,74 +1,98 @@
 """What is trained: the model, its data, its loss and its optimiser. The training loop knows nothing else of them."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8gate.conf.schema import Config, TrainConfig
-from fp8gate.stages.data.corpus import python_corpus, text_corpus
-from fp8gate.stages.data.windows import Windows
+from fp8gate.conf.workload import CustomConfig, HuggingFaceConfig, OwnLayersConfig
+from fp8gate.kernels.backends.own import OwnLayers
+from fp8gate.stages import user_code
+from fp8gate.stages.data.corpus import BYTE_VOCABULARY
+from fp8gate.stages.data.sources import Source, open_source
+from fp8gate.stages.layout import replace_conv1d
+from fp8gate.stages.models.hugging_face import load_model
 from fp8gate.stages.models.llama import Llama
+from fp8gate.validation.errors import CannotJudge
 
 ADAM_BETAS = (0.9, 0.95)
-
-
-class Batches(Protocol):
-    """A batch is a tensor, or tuples, lists and dicts of tensors, with one example per row."""
-
-    def train(self, seed: int, step: int) -> Any: ...
-
-    def held_out(self) -> Iterable[Any]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     model: Callable[[], nn.Module]
-    """Called with torch's generators seeded."""
-    batches: Batches
+    """Called with the random generators seeded."""
+    data: Source
     loss: Callable[[nn.Module, Any], Tensor]
     optimiser: Callable[[nn.Module], torch.optim.Optimizer]
-    tokens_per_step: int
-    data_digest: str
-    training_tokens: int | None
-    """How many the data holds, if that is known."""
+    metrics: dict[str, Callable[[nn.Module], Any]]
+    own_layers: OwnLayers | None
+
+    @property
+    def tokens_per_step(self) -> int:
+        """Examples, where the data is not runs of tokens."""
+        return self.data.batch_size * (self.data.sequence_length or 1)
 
 
 def open_workload(config: Config, device: torch.device) -> Workload:
-    train = config.train
-    tokens_per_step = train.batch_size * train.sequence_length
-    if config.data.path:
-        corpus = text_corpus(Path(config.data.path))
-    else:
-        corpus = python_corpus(tokens_per_step * max(train.steps, config.stability.long_steps))
-
-    def model() -> nn.Module:
-        with device:
-            return Llama(config.model, corpus.vocabulary)
-
+    data = open_source(config)
     return Workload(
-        model=model,
-        batches=Windows(corpus, train),
-        loss=next_token_loss,
-        optimiser=lambda model: adamw(model, train),
-        tokens_per_step=tokens_per_step,
-        data_digest=corpus.digest,
-        training_tokens=len(corpus.train),
+        model=functools.partial(_build, config, data.vocabulary, device),
+        data=data,
+        loss=user_code.bind("loss", config.loss) if config.loss else next_token_loss,
+        optimiser=functools.partial(_optimiser, config),
+        metrics={name: user_code.bind(f"metrics.{name}", metric.call) for name, metric in config.metrics.items()},
+        own_layers=_own_layers(config.own_layers) if config.own_layers else None,
     )
 
 
-def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
-    logits = model(tokens[:, :-1])
+def _build(config: Config, vocabulary: int | None, device: torch.device) -> nn.Module:
+    if isinstance(config.model, HuggingFaceConfig):
+        return replace_conv1d(load_model(config.model, vocabulary))
+    if isinstance(config.model, CustomConfig):
+        model = user_code.bind("model", config.model.call)()
+        if not isinstance(model, nn.Module):
+            raise CannotJudge(f"model: {config.model.call['_target_']} gave {type(model).__name__}, not a torch module")
+        return replace_conv1d(model)
+    with device:
+        return Llama(config.model, vocabulary or BYTE_VOCABULARY)
+
+
+def next_token_loss(model: nn.Module, tokens: Any) -> Tensor:
+    if not isinstance(tokens, Tensor) or tokens.is_floating_point() or tokens.ndim != 2:
+        raise CannotJudge("the default loss takes a batch of tokens [rows, length]; name your own under `loss`")
+    output = model(tokens[:, :-1])
+    logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
     return nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def adamw(model: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
+def _optimiser(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+    if not config.optimiser:
+        return _adamw(model, config.train)
+    optimiser = user_code.bind("optimiser", config.optimiser)(model.parameters())
+    if not isinstance(optimiser, torch.optim.Optimizer):
+        raise CannotJudge(
+            f"optimiser: {config.optimiser['_target_']} gave {type(optimiser).__name__}, not an optimiser"
+        )
+    return optimiser
+
+
+def _adamw(model: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
     """With weight decay on matrices only."""
     groups = [
         {"params": [each for each in model.parameters() if each.ndim >= 2], "weight_decay": train.weight_decay},
         {"params": [each for each in model.parameters() if each.ndim < 2], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=train.learning_rate, betas=ADAM_BETAS, fused=True)
+
+
+def _own_layers(config: OwnLayersConfig) -> OwnLayers:
+    classes = tuple(user_code.load("own_layers.classes", path) for path in config.classes)
+    if not all(isinstance(cls, type) and issubclass(cls, nn.Module) for cls in classes):
+        raise CannotJudge("own_layers.classes must name torch module classes")
+    switch = user_code.load("own_layers.switch", config.switch)
+    return OwnLayers(classes=classes, switch=switch, tensor_cores=config.tensor_cores, multiple=config.multiple)

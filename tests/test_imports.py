@@ -15,7 +15,7 @@ FORBIDDEN = {
     "kernels": SERVICES | {"fp8gate.conf", "fp8gate.validation", "fp8gate.stages", "fp8gate.pipelines"},
     "validation": SERVICES | {"torch", "fp8gate.conf", "fp8gate.kernels", "fp8gate.stages", "fp8gate.pipelines"},
     "conf": SERVICES | {"torch", "fp8gate.stages", "fp8gate.pipelines"},
-    "stages": SERVICES | {"fp8gate.pipelines"},
+    "stages": {"prefect", "mlflow", "fp8gate.pipelines"},
 }
 
 
@@ -51,7 +51,8 @@ from fp8gate.pipelines.cli import main
 for arguments in [["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
     with contextlib.suppress(SystemExit):
         main(arguments)
-print("loaded", [name for name in ("torch", "prefect", "mlflow", "hydra", "scipy", "matplotlib") if name in sys.modules])
+heavy = ("torch", "prefect", "mlflow", "hydra", "scipy", "matplotlib")
+print("loaded", [name for name in heavy if name in sys.modules])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.count("usage: fp8gate") == len(COMMANDS) + 1

@@ -22,8 +22,10 @@ BASELINE = "bf16"
 
 TRAIN_LOSS = "train/loss"
 GRADIENT_NORM = "train/gradient_norm"
-HELD_OUT_LOSS = "held_out/loss"
-HELD_OUT_LOSS_BF16 = "held_out/loss_in_bf16"
+HELD_OUT = "held_out/"
+IN_BF16 = "_in_bf16"
+HELD_OUT_LOSS = f"{HELD_OUT}loss"
+HELD_OUT_LOSS_BF16 = HELD_OUT_LOSS + IN_BF16
 
 
 @dataclass(frozen=True)

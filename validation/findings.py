@@ -1,8 +1,10 @@
 """Findings, and the one rule that turns them into a verdict."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, Self
 
 from fp8gate.validation.errors import CannotJudge
@@ -62,6 +64,15 @@ def worst(findings: Iterable[Finding]) -> Status:
 
 def failed(findings: Iterable[Finding]) -> bool:
     return worst(findings) is Status.FAIL
+
+
+def is_report(file: Path) -> bool:
+    """Whether `--json` wrote this file."""
+    opening = re.compile(rb'{\s*"schema": \d+,\s*"verdict": ')
+    if file.suffix != ".json" or not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return bool(opening.match(stream.read(64)))
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
-# The Python source installed on this machine, as bytes.
+# The Python source installed on this machine.
 kind: python
 path: null
+tokenizer: null

@@ -1,3 +1,5 @@
-# Your text: a file or a folder, as bytes.
+# Your text: a file or folder of plain text, JSON Lines or Parquet.
 kind: text
 path: null
+tokenizer: null
+field: text

@@ -40,6 +40,8 @@ class Backend(ABC):
     """Whether the GEMMs run without FP8 hardware."""
     multiple = 1
     """A layer's widths and its token count must divide by this."""
+    shows_state = True
+    """Whether `delayed_state` is the layers' own, and so part of their checkpoints."""
     rounds_input = True
     """Whether autocast rounds a layer's FP32 input to BF16 before it is quantised."""
 
@@ -67,6 +69,9 @@ class Backend(ABC):
         capability = torch.cuda.get_device_capability(self.device)
         model = "cdna3" if torch.version.hip else {8: "ada", 9: "hopper"}.get(capability[0], "blackwell")
         return Accumulation(model, None if self.recipe.fast_accumulation(gemm) else CUBLAS_PROMOTION)
+
+    def activate(self, model: nn.Module, fp8: bool) -> None:  # noqa: B027
+        """Called whenever a model with this backend's layers goes into FP8 or out of it."""
 
     def autocast(self) -> AbstractContextManager[object]:
         """Enter this once around each forward pass of the whole model."""

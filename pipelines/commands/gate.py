@@ -25,16 +25,16 @@ def run(args: argparse.Namespace) -> Report:
 
     policy = load_policy(args.profile, args.policy, default=DEFAULT_PROFILE)
     revision = commits.resolve(args.repo, "HEAD" if args.commit is None else args.commit)
-    assert revision.commit and revision.tree
-    command = ["fp8gate", "run", f"profile={policy.profile}", "--commit", revision.commit[:12]]
+    commit, tree = str(revision.commit), str(revision.tree)
+    command = ["fp8gate", "run", f"profile={policy.profile}", "--commit", commit[:12]]
     command += ["--repo", str(args.repo)] if args.repo != Path() else []
     command += [f"recipes=[{','.join(policy.recipes)}]"] if policy.recipes else []
     command += [f"backend={policy.backend}"] if policy.backend else []
-    report = judge(find_evidence(revision.tree), policy, subject=revision.commit[:10], command=shlex.join(command))
+    report = judge(find_evidence(tree), policy, subject=commit[:10], command=shlex.join(command))
     if args.commit is None and (here := commits.working_tree(args.repo)).dirty:
         message = f"the working tree differs from HEAD ({here.changed[0]}); commit it, or ask about --commit HEAD"
-        report.findings.append(Finding("gate", "clean", revision.commit[:10], Status.INCONCLUSIVE, message))
-    report.extra.update(commit=revision.commit, tree=revision.tree, profile=policy.profile)
+        report.findings.append(Finding("gate", "clean", commit[:10], Status.INCONCLUSIVE, message))
+    report.extra.update(commit=commit, tree=tree, profile=policy.profile)
     terminal.print_findings(report.findings)
     terminal.print_verdict(report, f"({policy.profile} policy, {revision})")
     return report

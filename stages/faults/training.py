@@ -85,7 +85,7 @@ class RoundsMasters(Trainer):
         conversion = super().switch(backend)
         with torch.no_grad():
             for name in conversion.layers:
-                weight = self.precision.masters[name].weight
+                weight = conversion.layers[name].get_parameter("weight")
                 weight.copy_(quantise(weight, backend.recipe, "weight").dequantise())
         return conversion
 
@@ -109,7 +109,7 @@ class _ConvertsEverything(Precision):
 
 
 class _Fp8ForBf16(Precision):
-    def bf16_layer(self, name: str, master: nn.Linear) -> nn.Module:
+    def bf16_layer(self, master: nn.Linear) -> nn.Module:
         return Emulated(RECIPES["tensorwise"], self.device).linear(master)
 
 
@@ -120,7 +120,7 @@ class _Fp16Linear(SharedLinear):
 
 
 class _Fp16ForBf16(Precision):
-    def bf16_layer(self, name: str, master: nn.Linear) -> nn.Module:
+    def bf16_layer(self, master: nn.Linear) -> nn.Module:
         return _Fp16Linear(master)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fp8gate.conf.schema import LlamaConfig
+from fp8gate.conf.workload import LlamaConfig
 
 INITIAL_SD = 0.02
 NORM_EPSILON = 1e-5

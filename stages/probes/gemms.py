@@ -60,15 +60,20 @@ def gemms_of(call: Call, weight: Tensor, bias: Tensor | None, dweight: Tensor | 
 
 
 @torch.no_grad()
-def read(gemm: Gemm, backend: Backend | None, scales: Mapping[str, Tensor], turn: int) -> Reading:
-    """`scales` are those of delayed scaling. Successive turns sample other rows."""
+def read(
+    gemm: Gemm, backend: Backend | None, scales: Mapping[str, Tensor], turn: int, *, rounded: bool = True
+) -> Reading:
+    """`scales` are those of delayed scaling. Successive turns sample other rows.
+
+    Unless `rounded`, a result that is finer than BF16 counts as BF16 too.
+    """
     rows = _sample(len(gemm.a), turn)
     result = gemm.result[rows]
     reference = gemm.a[rows].bfloat16().float() @ gemm.b.bfloat16().float().T
     if gemm.bias is not None:
         reference += gemm.bias.bfloat16()
     error, gain = error_and_gain(result, reference)
-    in_bf16 = error <= BF16_ERROR and torch.equal(result, result.bfloat16().to(result.dtype))
+    in_bf16 = error <= BF16_ERROR and (not rounded or torch.equal(result, result.bfloat16().to(result.dtype)))
     if backend is None:
         return Reading(error, gain, in_bf16, None, {})
     a = _rows_of(quantise(gemm.a, backend.recipe, gemm.a_role, scales.get(gemm.a_role)), rows)
@@ -77,7 +82,11 @@ def read(gemm: Gemm, backend: Backend | None, scales: Mapping[str, Tensor], turn
     if gemm.name == "fprop":
         some = _sample(len(gemm.b), turn)
         ranges |= _ranges(gemm.b_role, gemm.b, some, _rows_of(b, some))
-    return Reading(error, gain, in_bf16, measure(result, a, b, backend.accumulation(gemm.name)), ranges)
+    slack: Tensor | float = 0.0
+    if gemm.bias is not None:
+        # The bias and the sum are each rounded once more.
+        slack, result = BF16_ROUNDING * (result.abs().double() + gemm.bias.abs()), result.double() - gemm.bias
+    return Reading(error, gain, in_bf16, measure(result, a, b, backend.accumulation(gemm.name), slack), ranges)
 
 
 def error_and_gain(value: Tensor, reference: Tensor) -> tuple[float, float]:

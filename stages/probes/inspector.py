@@ -31,6 +31,8 @@ class Watched:
     fp8: bool
     shared: bool
     """Whether other modules add to the weight's gradient, so that its wgrad cannot be seen alone."""
+    rounded: bool = True
+    """False where FP32 stands in for BF16: in a model's own layers on a CPU, which has no autocast here."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Problem:
 
 
 SaveEvidence = Callable[[str, Tensor, Tensor, Tensor, Mapping[str, Tensor]], str]
-"""Given a failing layer's name, input, weight, output gradient and delayed scales, returns a command that replays them."""
+"""From a failing layer's name, input, weight, output gradient and delayed scales to a command that replays them."""
 
 
 class Inspector:
@@ -101,7 +103,13 @@ class Inspector:
         for gemm in gemms_of(call, weight, layer.bias, trace.dweight if alone else None):
             if not all(bool(each.isfinite().all()) for each in (gemm.a, gemm.b)):
                 continue  # The cause lies upstream, and the stability stage reports the NaN.
-            reading = read(gemm, self.backend if layer.fp8 else None, scales, turn=len(self.steps) + len(self.checked))
+            reading = read(
+                gemm,
+                self.backend if layer.fp8 else None,
+                scales,
+                turn=len(self.steps) + len(self.checked),
+                rounded=layer.rounded,
+            )
             self._judge(step, name, gemm, reading, save)
             if layer.fp8:
                 metrics |= {f"{gemm.name}/error": reading.error, f"{gemm.name}/gain": reading.gain, **reading.ranges}
@@ -144,8 +152,8 @@ class Inspector:
         wrong = {problem.layer for check in ("layers", "audit") for problem in self.problems[check]}
         return [name for name, layer in self.layers.items() if layer.fp8 and self.checked[name] and name not in wrong]
 
-    def findings(self, stage: str, subject: str, fp8_share: float) -> list[Finding]:
-        """`fp8_share` is that of the GEMM FLOPs in `ran_in_fp8`."""
+    def findings(self, stage: str, subject: str, fp8_share: float, left_out: Mapping[str, str]) -> list[Finding]:
+        """`fp8_share` is that of the GEMM FLOPs in `ran_in_fp8`. `left_out` says why layers are not judged."""
 
         def finding(check: str, status: Status, message: str, **fields: Any) -> Finding:
             if problems := self.problems[check]:
@@ -160,7 +168,7 @@ class Inspector:
             return [finding("audit", Status.PASS if count else Status.SKIPPED, f"{count} layers ran in BF16 {when}")]
         fp8, wanted = self.ran_in_fp8(), [name for name, layer in self.layers.items() if layer.fp8]
         audit = f"{len(fp8)} of {len(self.layers)} linear layers, {fp8_share:.0%} of the GEMM FLOPs, ran in FP8"
-        in_fp8 = Status.PASS if fp8 else Status.INCONCLUSIVE if self.problems["layers"] else Status.FAIL
+        in_fp8 = Status.PASS if fp8 else Status.INCONCLUSIVE if self.problems["layers"] or left_out else Status.FAIL
         unseen = [f"{name} {gemm}" for name in wanted for gemm in GEMMS if gemm not in self.checked[name]]
         conform = f"fprop, dgrad and wgrad of {len(wanted)} layers match the oracle {when}"
         conform += f"; not seen: {_some(unseen, LAYERS_NAMED)}" if unseen else ""
@@ -170,6 +178,9 @@ class Inspector:
             finding("signal", *self._coarseness(), details={"errors": dict(self.errors)}),
             finding("masters", Status.PASS, "the master weights keep their precision and receive every wgrad"),
         ]
+        if left_out:
+            listing = _some([f"{name} ({why})" for name, why in left_out.items()], LAYERS_NAMED)
+            found.append(finding("coverage", Status.WARN, f"not judged: {listing}", details={"layers": dict(left_out)}))
         if self.backend.recipe.history:
             found.append(finding("scales", Status.PASS, f"delayed scales are primed and follow their tensors {when}"))
         return found

@@ -1,0 +1,2 @@
+# Your own, which the config file names with `_target_`.
+kind: custom

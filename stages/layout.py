@@ -1,0 +1,85 @@
+"""A model's linear layers, and which of them the config asks for in FP8."""
+
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from fp8gate.conf.schema import LayersConfig
+
+FUSED = ("LayerNormLinear", "LayerNormMLP", "GroupedLinear")
+"""Transformer Engine's modules whose GEMM operands never pass a module's boundary."""
+
+
+class Layout:
+    """Read this before any stand-in is put into the model."""
+
+    def __init__(self, model: nn.Module, own_classes: tuple[type[nn.Module], ...] = ()) -> None:
+        self.plain: dict[str, nn.Linear] = {}
+        self.own: dict[str, nn.Module] = {}
+        """FP8 layers that the model brings. If it has any, its plain layers stay in BF16."""
+        self.fused: list[str] = []
+        self.foreign: dict[str, str] = {}
+        """Linear layers that a stand-in would change, with the reason."""
+        self.uses_transformer_engine = False
+        for name, module in model.named_modules():
+            from_te = {cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("transformer_engine.")}
+            self.uses_transformer_engine |= not from_te.isdisjoint(("Linear", *FUSED))
+            if "Linear" in from_te or isinstance(module, own_classes):
+                self.own[name] = module
+            elif not from_te.isdisjoint(FUSED):
+                self.fused.append(name)
+            elif isinstance(module, nn.Linear) and name:
+                if why := _why_foreign(module):
+                    self.foreign[name] = why
+                else:
+                    self.plain[name] = module
+
+    @property
+    def masters(self) -> dict[str, nn.Module]:
+        return {**self.plain, **self.own}
+
+    def select(self, layers: LayersConfig, multiple: int) -> tuple[list[str], dict[str, str]]:
+        """The layers to run in FP8, and those that match the patterns too but are not judged, with the reason."""
+
+        def matches(name: str) -> bool:
+            included = any(fnmatchcase(name, pattern) for pattern in layers.include)
+            return included and not any(fnmatchcase(name, pattern) for pattern in layers.exclude)
+
+        selected, left_out = [], {name: why for name, why in self.foreign.items() if matches(name)}
+        left_out |= dict.fromkeys(self.fused, "a fused module, in FP8 but not probed")
+        for name, layer in (self.own if self.own or self.fused else self.plain).items():
+            rows, columns = layer.get_parameter("weight").shape
+            if matches(name) and (name in self.own or rows % multiple == columns % multiple == 0):
+                selected.append(name)
+            elif matches(name):
+                left_out[name] = f"in BF16: {rows} x {columns} does not divide by {multiple}"
+        return selected, left_out
+
+
+def bias_of(layer: nn.Module) -> Tensor | None:
+    """Transformer Engine holds an empty tensor for no bias."""
+    bias = getattr(layer, "bias", None)
+    return bias if isinstance(bias, Tensor) and bias.numel() else None
+
+
+def replace_conv1d(model: nn.Module) -> nn.Module:
+    """GPT-2's `Conv1D` is a linear layer with its weight transposed."""
+    for name, module in list(model.named_modules()):
+        if type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers."):
+            weight = module.get_parameter("weight")
+            layer = nn.Linear(weight.shape[0], weight.shape[1], device="meta")
+            layer.weight = nn.Parameter(weight.detach().T.contiguous(), weight.requires_grad)
+            layer.bias = module.get_parameter("bias")
+            model.set_submodule(name, layer)
+    return model
+
+
+def _why_foreign(layer: nn.Linear) -> str | None:
+    if isinstance(layer, NonDynamicallyQuantizableLinear):
+        return "part of nn.MultiheadAttention, which never calls it"
+    if type(layer).forward is not nn.Linear.forward:
+        return f"a {type(layer).__name__} with its own forward; name FP8 layers in own_layers"
+    if not isinstance(layer.weight, nn.Parameter) or layer._forward_hooks or layer._forward_pre_hooks:
+        return "changed by a hook or a parametrisation"
+    return None

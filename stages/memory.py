@@ -16,14 +16,15 @@ def peak_bytes(work: Callable[[], object], device: torch.device, resident: Itera
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device)
-    with _Counter(resident) as counter:
+    counter = _Counter(resident)
+    with counter:
         work()
     return counter.peak
 
 
 class _Counter(TorchDispatchMode):
     def __init__(self, resident: Iterable[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.now = self.peak = 0
         self._add(resident)

@@ -1,7 +1,7 @@
 """What the gate knows of one flow: what it judged, at what size, and what it found."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from fp8gate.validation.errors import CannotJudge
@@ -54,12 +54,14 @@ class Evidence:
     def concluded(self, report: Report) -> Self:
         """The same flow, finished with this report."""
         counted = [each for each in report.findings if each.required or each.status is Status.FAIL]
-        stages = {each.stage: worst(other for other in counted if other.stage == each.stage) for each in counted}
+        stages: dict[str, str] = {
+            each.stage: worst(other for other in counted if other.stage == each.stage) for each in counted
+        }
         audits = [each.value or 0.0 for each in counted if each.check == "audit" and each.subject in self.backends]
         culprit = next((each for each in counted if each.status is worst(counted)), None)
         if report.verdict is Verdict.ERROR:
             reason = report.errors[0]
         else:
             reason = f"{culprit.subject}: {culprit.message}" if culprit and report.verdict is not Verdict.PASS else ""
-        outcome = {"verdict": report.verdict, "stages": stages, "fp8_share": min(audits, default=0.0)}
-        return type(self)(**vars(self) | outcome | {"reason": reason[:REASON_LENGTH]})
+        share = min(audits, default=0.0)
+        return replace(self, verdict=report.verdict, stages=stages, fp8_share=share, reason=reason[:REASON_LENGTH])

@@ -53,8 +53,9 @@ class Finding:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
-        return cls(**known | {"status": Status(stored["status"])})
+        known: dict[str, Any] = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        known["status"] = Status(stored["status"])
+        return cls(**known)
 
 
 def worst(findings: Iterable[Finding]) -> Status:

@@ -51,7 +51,7 @@ def judge(flows: Mapping[str, Evidence], policy: Policy, *, subject: str, comman
     failures = [
         finding(Status.FAIL, f"flow {run} failed: {flow.reason}", run)
         for run, flow in relevant.items()
-        if not flow.dirty and any(flow.stages.get(stage) == Status.FAIL for stage in policy.stages)
+        if not flow.dirty and flow.verdict == Verdict.FAIL
     ]
     if failures:
         return Report(failures)

@@ -49,7 +49,8 @@ class TransformerEngine(Backend):
         return self._te.checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     def linear(self, master: nn.Linear) -> nn.Module:
-        if isinstance(master, self._te.Linear):
+        own: type[nn.Module] = self._te.Linear
+        if isinstance(master, own):
             return master
         layer: nn.Module = self._te.Linear(
             master.in_features,

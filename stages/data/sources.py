@@ -80,7 +80,8 @@ def _custom(config: Config, data: CustomConfig) -> Source:
     reseed(cpu, 0)
     batches, examples = user_code.bind("data", data.call)(), None
     if isinstance(batches, tuple | list) and len(batches) == 2:
-        batches, examples = Shuffled(batches[0], batches[1], config.train, default_collate), len(batches[0])
+        examples = len(batches[0])
+        batches = Shuffled(batches[0], batches[1], config.train, default_collate)
     if not isinstance(batches, Batches):
         raise CannotJudge(
             f"data must give two datasets, or an object with train(seed, step) and held_out(); "

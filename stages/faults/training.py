@@ -1,5 +1,6 @@
 """Faults in the model, the converter and the training loop. They work on any backend."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,7 @@ LATE_STEP = 15
 
 class _NarrowAttention(Attention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool = True) -> Tensor:
-        logits = (q @ k.mT).float() / q.shape[-1] ** 0.5
+        logits = (q @ k.mT).float() / math.sqrt(q.shape[-1])
         if causal:
             logits = logits.masked_fill(torch.ones_like(logits, dtype=torch.bool).triu(1), -torch.inf)
         weights = (logits - logits.amax(-1, keepdim=True)).exp()

@@ -99,7 +99,7 @@ class Inspector:
         def save() -> str:
             return self.save(name, call.x, weight, call.dy, scales) if self.save and call.dy is not None else ""
 
-        metrics = {}
+        metrics: dict[str, float] = {}
         for gemm in gemms_of(call, weight, layer.bias, trace.dweight if alone else None):
             if not all(bool(each.isfinite().all()) for each in (gemm.a, gemm.b)):
                 continue  # The cause lies upstream, and the stability stage reports the NaN.

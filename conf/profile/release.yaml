@@ -9,7 +9,7 @@ train:
   steps: 500
   batch_size: 32
   sequence_length: 256
-  learning_rate: 2.0e-4
+  learning_rate: 1.5e-4
   evaluations: 4
   evaluation_batches: 16
 

@@ -5,6 +5,9 @@ from fp8gate.kernels.backends import Unsupported, open_backend
 from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import ROLES, recipe_named
 from fp8gate.pipelines.settings import load_config
+from fp8gate.stages.arm import train_arm
+from fp8gate.stages.faults.catalogue import FAULTS
+from fp8gate.stages.faults.trial import FaultyPlan
 from fp8gate.stages.invariants import check_model
 from fp8gate.stages.plan import Plan
 from fp8gate.validation.findings import Status
@@ -57,3 +60,39 @@ def test_what_hopper_lacks_is_refused_by_name_and_emulated_by_default():
             open_backend(name, recipe_named("tensorwise", flavour="fnuz"), "cuda")
     chosen = {name: open_backend("auto", recipe_named(name), "cuda").name for name in ("blockwise", "rowwise", "mxfp8")}
     assert chosen == {"blockwise": "te", "rowwise": "native", "mxfp8": "emulated"}
+
+
+MODEL_WITH_TE_LAYERS = """
+import transformer_engine.pytorch as te
+from torch import nn
+
+def build():
+    fused = te.LayerNormMLP(256, 512)
+    return nn.Sequential(nn.Embedding(256, 256), te.Linear(256, 256), nn.GELU(), fused, nn.Linear(256, 256))
+"""
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+def test_a_model_keeps_its_own_transformer_engine_layers(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "with_te.py").write_text(MODEL_WITH_TE_LAYERS)
+    (tmp_path / "own.yaml").write_text(f"model: {{_target_: with_te.build}}\nrecipes: [{recipe}]")
+    plan = Plan(config := load_config([], tmp_path / "own.yaml"))
+    plan.rehearse()
+    findings = check_model(lambda each: plan.trainer(each, seed=0, backend=plan.backends[recipe]), config)
+    by_check = {each.check: each for each in findings}
+    assert not bad(each for each in findings if each.required)
+    assert by_check["audit"].message.startswith("1 of 2 linear layers")
+    assert list(by_check["coverage"].details["layers"]) == ["3"]
+
+
+@pytest.mark.parametrize("name", ["te", "torchao"])
+def test_a_fault_in_one_of_the_librarys_layers_is_located(name):
+    config = load_config([f"backend={name}", "recipes=[tensorwise]", "train.steps=20"])
+    plan = FaultyPlan(config, FAULTS["one-wgrad-shrinks-late"])
+    with plan.trainer(config, seed=0, backend=plan.backends["tensorwise"]) as trainer:
+        _, findings = train_arm(trainer, lambda step, metrics: None)
+    (failure,) = (each for each in findings if each.status is Status.FAIL)
+    print(failure.message)
+    assert failure.message.startswith("blocks.1.mlp.down wgrad, first seen at step 20: ")
+    assert failure.value == pytest.approx(0.1, abs=0.005)

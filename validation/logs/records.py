@@ -49,6 +49,7 @@ class Layout:
             for index, name in enumerate(header)
             if WANDB_SEPARATOR not in name and (rank := names.axis_rank(name))
         ]
+        self._step: int | None
         _, self._axis, self._step = min(ranks) if ranks else (0, "step", None)
         self._seed, self._split, self._value = find(["seed"]), find(SPLIT_COLUMNS), find(["value"])
         self._metric = None if self._value is None else find(METRIC_COLUMNS)

@@ -26,6 +26,8 @@ COMMANDS = {
     "replay": "run a saved failing case again",
     "selftest": "inject known faults and show which check catches each",
     "bench": "measure FP8 kernels on this GPU",
+    "diff": "set two flows side by side: settings, gaps, speed and layer errors",
+    "doctor": "list the recipes and backends that this machine can run, with the cure for the rest",
 }
 EXIT_CODES = "exit codes: 0 pass, 1 fail, 2 could not judge, 3 inconclusive or no evidence"
 INTERRUPTED = 130

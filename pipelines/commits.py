@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fp8gate.pipelines.home import home
@@ -25,6 +25,9 @@ class Revision:
     tree: str | None = None
     changed: tuple[str, ...] = ()
     """The paths that make a working tree differ from the commit."""
+    subject: str = ""
+    branch: str | None = None
+    """If the commit was named by one."""
 
     @property
     def dirty(self) -> bool:
@@ -43,7 +46,8 @@ def resolve(repo: Path, name: str) -> Revision:
         commit = _git(repo, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
     except CannotJudge:
         raise CannotJudge(f"{repo.resolve()} has no commit {name!r}") from None
-    return Revision(commit, _git(repo, "rev-parse", f"{commit}^{{tree}}"))
+    subject = _git(repo, "log", "-1", "--no-show-signature", "--format=%s", commit, "--")
+    return Revision(commit, _git(repo, "rev-parse", f"{commit}^{{tree}}"), subject=subject, branch=_branch(repo, name))
 
 
 def working_tree(repo: Path) -> Revision:
@@ -55,7 +59,7 @@ def working_tree(repo: Path) -> Revision:
     listing = _git(repo, "--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
     entries = [(entry[:2], entry[3:]) for entry in listing.split("\0") if entry]
     changed = tuple(path for state, path in entries if state != "??" or not _is_output(top / path))
-    return Revision(head.commit, head.tree, changed)
+    return replace(head, changed=changed)
 
 
 @contextmanager
@@ -66,6 +70,14 @@ def checkout(repo: Path, revision: Revision) -> Iterator[Path]:
         _git(repo, "clone", "--quiet", "--shared", "--no-checkout", "--", str(source), folder)
         _git(Path(folder), "checkout", "--quiet", "--detach", str(revision.commit))
         yield Path(folder, _git(repo, "rev-parse", "--show-prefix"))
+
+
+def _branch(repo: Path, name: str) -> str | None:
+    try:
+        reference = _git(repo, "rev-parse", "--verify", "--quiet", "--symbolic-full-name", "--end-of-options", name)
+    except CannotJudge:
+        return None
+    return reference.split("/", 2)[2] if reference.startswith(("refs/heads/", "refs/remotes/")) else None
 
 
 def _is_output(untracked: Path) -> bool:

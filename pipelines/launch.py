@@ -1,28 +1,31 @@
 """Starting what a flow needs, running it, and recording its verdict."""
 
 import contextlib
+import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from fp8gate.conf.schema import Config
 from fp8gate.pipelines import jobs
 from fp8gate.pipelines.commits import Revision
-from fp8gate.pipelines.home import make_home, new_log
+from fp8gate.pipelines.home import make_home, new_log, redact
 from fp8gate.pipelines.orchestration import await_records, connected, prefect_server
 from fp8gate.pipelines.progress import Meter
 from fp8gate.pipelines.setup import Setup
-from fp8gate.pipelines.tracking import Tracker
+from fp8gate.pipelines.tracking import Tracker, redacted
 from fp8gate.pipelines.workers import Workers, default_count
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.evidence import Evidence
 from fp8gate.validation.findings import Report
+from fp8gate.validation.report.layers import layer_errors
 
 MANY_EPOCHS = 4
 """Beyond this, a language model starts to learn its training data by heart."""
 
 
-def launch(config: Config, directory: Path, revision: Revision) -> Report:
-    """Judge `config` with `directory` as the workers' working directory."""
+def launch(config: Config, directory: Path, revision: Revision, command: Sequence[str] = ()) -> Report:
+    """Judge `config` with `directory` as the workers' working directory. `command` would do so again."""
     home, log = make_home(), new_log()
     with Workers(directory, log) as workers, prefect_server(home, log) as url, Meter() as meter:
         workers.grow_to(1)
@@ -33,6 +36,7 @@ def launch(config: Config, directory: Path, revision: Revision) -> Report:
         from prefect.task_runners import ThreadPoolTaskRunner
 
         from fp8gate.pipelines.flow import validate
+        from fp8gate.pipelines.publishing import publish
         from fp8gate.pipelines.tasks import SESSION, Session
 
         with connected(url, log):
@@ -48,15 +52,19 @@ def launch(config: Config, directory: Path, revision: Revision) -> Report:
                 with contextlib.suppress(CannotJudge):
                     tracker.abandon()
                 raise
-            report = replace(report, extra=_description(session.config, setup, evidence, tracker.run_id))
+            report = replace(report, extra=_description(session.config, setup, revision, tracker.run_id))
             report.extra["arms"] = [
                 asdict(request) | {"folder": str(arm.folder), "reused": request in session.reused}
                 for request, arm in session.arms.items()
             ]
+            report.extra["command"] = _shell_line(command, setup)
+            report.extra["layer_errors"] = layer_errors(list(session.arms.values()))
+            report = Report.from_json(redacted(report.to_json()))
             try:
                 tracker.finish(report)
             except CannotJudge as error:
                 report.errors.append(f"the verdict was not recorded: {error}")
+            report.extra["reports"] = str(publish(report, session, flow_run))
             await_records(flow_run, session.tasks)
     return report
 
@@ -82,9 +90,16 @@ def _evidence(config: Config, setup: Setup, revision: Revision) -> Evidence:
     )
 
 
-def _description(config: Config, setup: Setup, evidence: Evidence, run_id: str) -> dict[str, object]:
-    source = {"commit": evidence.commit, "tree": evidence.tree, "dirty": evidence.dirty}
+def _description(config: Config, setup: Setup, revision: Revision, run_id: str) -> dict[str, object]:
+    source = {"commit": revision.commit, "tree": revision.tree, "dirty": revision.dirty}
+    source |= {"commit_subject": revision.subject, "branch": revision.branch}
     return {"profile": config.profile, **source, "mlflow_run": run_id, "config": asdict(config), "setup": asdict(setup)}
+
+
+def _shell_line(command: Sequence[str], setup: Setup) -> str | None:
+    """With the environment variables that change what the libraries compute."""
+    variables = [f"{name}={shlex.quote(value)}" for name, value in setup.variables.items()]
+    return " ".join([*variables, shlex.join(map(redact, command))]) if command else None
 
 
 def _introduction(config: Config, setup: Setup, revision: Revision) -> str:

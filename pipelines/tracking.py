@@ -5,12 +5,14 @@ import logging
 import math
 import os
 import re
+import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
@@ -21,6 +23,7 @@ from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.evidence import Evidence
 from fp8gate.validation.files import strict
 from fp8gate.validation.findings import Report, Verdict
+from fp8gate.validation.report import PastFlow
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -30,6 +33,7 @@ EVIDENCE_TAG = "fp8gate.evidence"
 TREE_TAG = "fp8gate.tree"
 PARAMETER_LENGTH = 6000
 """MLflow's limit. The config artifact holds the whole value."""
+TREND_FLOWS = 30
 _REFUSED_IN_KEYS = re.compile(r"[^\w\-./ ]|\.(?=/|$)|(?<![^/])\.", re.ASCII)
 
 
@@ -82,18 +86,40 @@ def find_evidence(tree: str) -> dict[str, Evidence]:
     """The flows of a git tree by run ID, newest first. One that was deleted in MLflow counts only if it failed."""
     if not store_exists():
         return {}
-    client, found, page = open_client(), {}, None
+    client, found, token = open_client(), {}, None
     from mlflow.entities import ViewType
 
     with reaching_mlflow():
         query = f"tags.`{TREE_TAG}` = '{tree}'"
-        while page is None or page.token:
-            page = client.search_runs([_experiment(client)], query, ViewType.ALL, page_token=page and page.token)
+        while True:
+            page = client.search_runs([_experiment(client)], query, ViewType.ALL, page_token=token)
             for run in page:
                 evidence = Evidence.from_json(json.loads(run.data.tags[EVIDENCE_TAG]))
                 if run.info.lifecycle_stage == "active" or evidence.verdict == Verdict.FAIL:
                     found[run.info.run_id] = evidence
-    return found
+            if not (token := page.token):
+                return found
+
+
+def read_report(run_id: str) -> bytes:
+    """The JSON report of a finished flow."""
+    if not store_exists():
+        raise CannotJudge(f"{home()} holds no runs; set FP8GATE_HOME or MLFLOW_TRACKING_URI")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    client = open_client()
+    with reaching_mlflow(), tempfile.TemporaryDirectory() as folder:
+        if "fp8gate.verdict" not in client.get_run(run_id).data.tags:
+            raise CannotJudge(f"MLflow run {run_id} is not a finished flow; name a parent run that has a verdict")
+        return Path(client.download_artifacts(run_id, "report.json", folder)).read_bytes()
+
+
+def redacted(value: Any) -> Any:
+    """Settings or a report, with no credential in any of their strings."""
+    if isinstance(value, Mapping):
+        return {redacted(key): redacted(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redacted(item) for item in value]
+    return redact(value) if type(value) is str else value
 
 
 class Tracker:
@@ -110,7 +136,7 @@ class Tracker:
         with reaching_mlflow():
             self.experiment = _experiment(self.client)
             self.run_id = self._create(name, tags, {**settings, **described})
-            self.client.log_dict(self.run_id, strict(dict(settings)), "config.yaml")
+            self.client.log_dict(self.run_id, strict(redacted(settings)), "config.yaml")
 
     def log_arm(self, arm: Arm) -> None:
         """Every arm has the same metric names, so MLflow's compare view overlays them."""
@@ -142,6 +168,39 @@ class Tracker:
             self._log_metrics(self.run_id, points)
             self.client.log_dict(self.run_id, strict(report.to_json()), "report.json")
             self.client.set_terminated(self.run_id, "FAILED" if report.verdict is Verdict.ERROR else "FINISHED")
+
+    def log_files(self, folder: Path) -> None:
+        with reaching_mlflow():
+            self.client.log_artifacts(self.run_id, str(folder))
+
+    def trend(self, gap_checks: Collection[str]) -> list[PastFlow]:
+        """The latest finished flows of this profile, oldest first and ending with this one."""
+        with reaching_mlflow():
+            started = self.client.get_run(self.run_id).info.start_time
+            query = f"tags.`fp8gate.profile` = '{self.evidence.profile}' and tags.`fp8gate.verdict` != ''"
+            query += f" and attributes.start_time <= {started}"
+            runs = self.client.search_runs([self.experiment], query, max_results=TREND_FLOWS)
+        return [self._past_flow(run, gap_checks) for run in reversed(runs)]
+
+    def _past_flow(self, run: Any, gap_checks: Collection[str]) -> PastFlow:
+        past, metrics = Evidence.from_json(json.loads(run.data.tags[EVIDENCE_TAG])), run.data.metrics
+
+        def largest(stage: str, checks: Collection[str]) -> dict[str, float]:
+            keys = {
+                name: {_key(f"{name}/{stage}/{check}") for check in checks} & set(metrics) for name in past.backends
+            }
+            return {name: max(metrics[key] for key in held) for name, held in keys.items() if held}
+
+        return PastFlow(
+            commit=past.commit,
+            dirty=past.dirty,
+            time=run.info.start_time / 1000,
+            verdict=str(past.verdict),
+            gaps=largest("convergence", gap_checks),
+            speedups=largest("throughput", ["speed"]),
+            emulated=past.emulated,
+            alike=all(getattr(past, key) == getattr(self.evidence, key) for key in ("parameters", "steps", "hardware")),
+        )
 
     def abandon(self) -> None:
         with reaching_mlflow():

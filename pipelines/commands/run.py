@@ -43,6 +43,13 @@ def run(args: argparse.Namespace) -> Report:
             # A file that the commit holds is read as the commit has it.
             committed = directory / file.resolve().relative_to(repo)
             file = committed if committed.exists() else file
-        report = launch(load_config(args.overrides, file), directory, revision)
+        report = launch(load_config(args.overrides, file), directory, revision, _command(args, revision))
     print_summary(report)
     return report
+
+
+def _command(args: argparse.Namespace, revision: commits.Revision) -> list[str]:
+    """The same run, pinned to its commit unless the working tree differs from it."""
+    pinned = None if revision.dirty else revision.commit
+    options = {"--config": args.config, "--repo": None if args.repo == Path() else args.repo, "--commit": pinned}
+    return ["fp8gate", "run", *args.overrides, *(f"{flag}={value}" for flag, value in options.items() if value)]

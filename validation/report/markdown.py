@@ -1,0 +1,55 @@
+"""A summary for a pull request, in GitHub's and GitLab's Markdown."""
+
+import re
+from collections.abc import Iterable
+
+from fp8gate.validation.report.markup import printable
+from fp8gate.validation.report.outcome import COLUMNS, EMULATED, Outcome
+
+MOST_ITEMS = 20
+MOST_CHARACTERS = 600
+"""Of one item. Together they keep the summary within a GitHub comment's 65,536."""
+
+
+def render_markdown(outcome: Outcome) -> str:
+    report = outcome.report
+    about = [f"profile {outcome.get('profile')}" if outcome.get("profile") else "", outcome.source, outcome.scope]
+    blocks = [f"## fp8gate: {report.verdict.upper()}", _code(outcome.reason), _code("; ".join(filter(None, about)))]
+    if subject := outcome.get("commit_subject"):
+        blocks.append(f"Commit subject: {_code(subject)}")
+    if outcome.recipes:
+        rows = [[_cell(cell.text) for cell in outcome.row(recipe)] for recipe in outcome.recipes]
+        lines = [COLUMNS, ["---"] * len(COLUMNS), *rows]
+        blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    if outcome.get("setup.emulated"):
+        blocks.append("\\" + EMULATED)
+    news = [f"**ERROR** {_code(error)}" for error in report.errors]
+    news += [f"**{each.status.upper()}** {_code(f'{each.subject}: {each.message}')}" for each in outcome.news]
+    blocks += _section("Findings", news) + _section("Not tested", map(_code, outcome.untested()))
+    if command := outcome.get("command"):
+        fence = _fence(command, least=3)
+        blocks += ["### Reproduce", f"{fence}sh\n{printable(command)}\n{fence}"]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _section(title: str, items: Iterable[str]) -> list[str]:
+    lines = [f"- {item}" for item in items]
+    if len(lines) > MOST_ITEMS:
+        lines[MOST_ITEMS:] = [f"- and {len(lines) - MOST_ITEMS} more in the HTML report"]
+    return [f"### {title}", "\n".join(lines)] if lines else []
+
+
+def _code(text: str) -> str:
+    """Only in a code span is text safe from links, @mentions and issue references as well as from markup."""
+    text = " ".join(printable(text).split())
+    text = text if len(text) <= MOST_CHARACTERS else text[:MOST_CHARACTERS] + "…"
+    fence = _fence(text, least=1)
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _cell(text: str) -> str:
+    return re.sub(r"[\\`*_<>|&~$!()@#]", r"\\\g<0>", " ".join(printable(text).split()))

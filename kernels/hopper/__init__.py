@@ -1,0 +1,1 @@
+"""CUDA kernels for Hopper, and what compiles, configures and launches them."""

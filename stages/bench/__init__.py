@@ -1,0 +1,1 @@
+"""Benchmarks of fp8gate's own kernels against their peers."""

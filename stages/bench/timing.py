@@ -1,0 +1,65 @@
+"""Times rival kernels in one run. A GPU's clock follows its recent power draw, so only interleaved times compare."""
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Call = Callable[[], object]
+
+
+def seconds_per_call(
+    calls: Mapping[str, Call], device: torch.device, *, rounds: int, launches: int
+) -> dict[str, float]:
+    """Each contender's median over rounds. In a round each runs `launches` times, in an order that is drawn anew.
+
+    On a GPU those launches are one CUDA graph: every kernel that a call starts is counted, and Python is not.
+    """
+    shuffler = random.Random(0)
+    order = [name for _ in range(rounds) for name in shuffler.sample(list(calls), len(calls))]
+    seconds = (_on_gpu if device.type == "cuda" else _on_cpu)(calls, order, launches)
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for name, each in zip(order, seconds, strict=True):
+        samples[name].append(each / launches)
+    return {name: statistics.median(each) for name, each in samples.items()}
+
+
+def _on_cpu(calls: Mapping[str, Call], order: list[str], launches: int) -> list[float]:
+    marks = [time.perf_counter()]
+    for name in order:
+        for _ in range(launches):
+            calls[name]()
+        marks.append(time.perf_counter())
+    return [end - start for start, end in itertools.pairwise(marks)]
+
+
+def _on_gpu(calls: Mapping[str, Call], order: list[str], launches: int) -> list[float]:
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graphs = {name: _captured(call, launches) for name, call in calls.items()}
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+        # Warms every graph, and lets the host get ahead of the GPU, so that no interval includes a wait for it.
+        for graph in graphs.values():
+            for _ in range(3):
+                graph.replay()
+        marks[0].record()
+        for name, mark in zip(order, marks[1:], strict=True):
+            graphs[name].replay()
+            mark.record()
+        torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(marks)]
+
+
+def _captured(call: Call, launches: int) -> torch.cuda.CUDAGraph:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for _ in range(launches):
+            call()
+    finally:
+        graph.capture_end()
+    return graph

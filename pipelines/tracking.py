@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from fp8gate.pipelines.home import home, make_home, redact, switch_off_telemetry
 from fp8gate.validation.arms import Arm
+from fp8gate.validation.difference import flatten
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.evidence import Evidence
 from fp8gate.validation.files import strict
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 EXPERIMENT = "fp8gate"
+FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+"""Tells MLflow's pages that the experiment holds training runs and not traces."""
 EVIDENCE_TAG = "fp8gate.evidence"
 TREE_TAG = "fp8gate.tree"
 PARAMETER_LENGTH = 6000
@@ -72,11 +75,11 @@ def open_client() -> "MlflowClient":
         if client.get_experiment_by_name(EXPERIMENT) is None:
             # A server keeps artifacts itself. With a bare database they would land in the working directory.
             on_server = tracking_uri().startswith(("http", "databricks"))
-            client.create_experiment(EXPERIMENT, None if on_server else (home() / "artifacts").as_uri())
+            client.create_experiment(EXPERIMENT, None if on_server else (home() / "artifacts").as_uri(), FOR_TRAINING)
     return client
 
 
-def _experiment(client: "MlflowClient") -> str:
+def experiment_id(client: "MlflowClient") -> str:
     experiment = client.get_experiment_by_name(EXPERIMENT)
     assert experiment
     return str(experiment.experiment_id)
@@ -92,7 +95,7 @@ def find_evidence(tree: str) -> dict[str, Evidence]:
     with reaching_mlflow():
         query = f"tags.`{TREE_TAG}` = '{tree}'"
         while True:
-            page = client.search_runs([_experiment(client)], query, ViewType.ALL, page_token=token)
+            page = client.search_runs([experiment_id(client)], query, ViewType.ALL, page_token=token)
             for run in page:
                 evidence = Evidence.from_json(json.loads(run.data.tags[EVIDENCE_TAG]))
                 if run.info.lifecycle_stage == "active" or evidence.verdict == Verdict.FAIL:
@@ -128,14 +131,14 @@ class Tracker:
     def __init__(self, evidence: Evidence, settings: Mapping[str, Any]) -> None:
         self.client, self.evidence = open_client(), evidence
         self._one_writer = threading.Lock()
-        name = f"{evidence.profile} {(evidence.commit or 'no-commit')[:10]}{' dirty' * evidence.dirty}"
+        self._name = f"{evidence.profile} {(evidence.commit or 'no-commit')[:10]}{' dirty' * evidence.dirty}"
         self._tags = {"fp8gate.profile": evidence.profile, "fp8gate.dirty": str(evidence.dirty).lower()}
         self._tags |= {"mlflow.source.git.commit": evidence.commit} if evidence.commit else {}
         tags = {EVIDENCE_TAG: json.dumps(evidence.to_json())} | ({TREE_TAG: evidence.tree} if evidence.tree else {})
         described = {"versions": evidence.versions, "hardware": evidence.hardware, "data_digest": evidence.data_digest}
         with reaching_mlflow():
-            self.experiment = _experiment(self.client)
-            self.run_id = self._create(name, tags, {**settings, **described})
+            self.experiment = experiment_id(self.client)
+            self.run_id = self._create(self._name, tags, {**settings, **described})
             self.client.log_dict(self.run_id, strict(redacted(settings)), "config.yaml")
 
     def log_arm(self, arm: Arm) -> None:
@@ -165,6 +168,8 @@ class Tracker:
             # The verdict goes first: a failure must stand even if the rest cannot be written.
             self.client.set_tag(self.run_id, EVIDENCE_TAG, concluded)
             self.client.set_tag(self.run_id, "fp8gate.verdict", str(report.verdict))
+            # MLflow's list of runs shows a green tick for every finished run, whatever its verdict.
+            self.client.update_run(self.run_id, name=f"{report.verdict.upper()} {self._name}")
             self._log_metrics(self.run_id, points)
             self.client.log_dict(self.run_id, strict(report.to_json()), "report.json")
             self.client.set_terminated(self.run_id, "FAILED" if report.verdict is Verdict.ERROR else "FINISHED")
@@ -210,7 +215,7 @@ class Tracker:
         from mlflow.entities import Param
 
         run: str = self.client.create_run(self.experiment, tags=self._tags | dict(tags), run_name=name).info.run_id
-        flat = {_key(key): redact(str(value))[:PARAMETER_LENGTH] for key, value in _flatten(parameters)}
+        flat = {_key(key): redact(str(value))[:PARAMETER_LENGTH] for key, value in flatten(parameters)}
         self.client.log_batch(run, params=[Param(key, value) for key, value in flat.items()])
         return run
 
@@ -223,14 +228,6 @@ class Tracker:
             Metric(_key(name), value if math.isfinite(value) else math.nan, now, step) for name, step, value in points
         ]
         self.client.log_batch(run, metrics=metrics)
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value
 
 
 def _key(name: str) -> str:

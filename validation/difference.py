@@ -21,7 +21,7 @@ class Change:
 
 def changed_settings(a: Report, b: Report) -> list[Change]:
     """The commit, config, versions and hardware. The definition of a recipe that neither flow ran is left out."""
-    sides = [dict(_flatten({key: each.extra.get(key) for key in DESCRIBED})) for each in (a, b)]
+    sides = [dict(flatten({key: each.extra.get(key) for key in DESCRIBED})) for each in (a, b)]
     ran = tuple(f"config.recipe.{name}." for side in sides for name in side.get("config.recipes") or ())
     changes = [each for each in _paired(*sides) if each.a != each.b]
     return [each for each in changes if not each.key.startswith("config.recipe.") or each.key.startswith(ran)]
@@ -56,9 +56,10 @@ def _paired(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Change]:
     return [Change(key, a.get(key), b.get(key)) for key in {**a, **b}]
 
 
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings under dotted keys."""
     for key, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from fp8gate.pipelines.home import home, redact
-    from fp8gate.pipelines.tracking import open_client, store_exists, tracking_uri
+    from fp8gate.pipelines.tracking import experiment_id, open_client, store_exists, tracking_uri
 
     if tracking_uri().startswith("http"):
         print(f"The runs are on your MLflow server: {redact(tracking_uri())}")
@@ -28,16 +28,17 @@ def run(args: argparse.Namespace) -> None:
         socket.create_server((args.host, args.port)).close()
     except (OSError, OverflowError) as error:
         raise CannotJudge(f"cannot listen on {args.host}:{args.port} ({error}); choose another --port") from error
-    open_client()
+    page = f"http://{args.host}:{args.port}/#/experiments/{experiment_id(open_client())}/runs"
     mlflow = importlib.util.find_spec("mlflow")
     if not (mlflow and mlflow.origin and Path(mlflow.origin).with_name("server").joinpath("js").is_dir()):
         raise CannotJudge("this MLflow has no pages; install `mlflow` in place of `mlflow-skinny`")
-    print(f"Starting MLflow at http://{args.host}:{args.port} (Ctrl-C stops it)", flush=True)
+    print(f"Starting MLflow at {page} (Ctrl-C stops it)", flush=True)
     # In the environment, a password in the address stays out of the process list.
     settings = {
         "MLFLOW_BACKEND_STORE_URI": tracking_uri(),
         "MLFLOW_ARTIFACTS_DESTINATION": str(home() / "artifacts"),
         "MLFLOW_LOGGING_LEVEL": "ERROR",
+        "PYTHONWARNINGS": "ignore",
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
     server = ["-m", "mlflow", "server", "--host", args.host, "--port", str(args.port), "--workers", "1"]

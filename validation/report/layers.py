@@ -14,7 +14,7 @@ from fp8gate.validation.report.markup import Markup, tag
 
 DECADES = {"error": (-2, 0), "saturation": (-5, -1), "underflow": (-4, 0)}
 """The powers of ten that each colour scale spans. They are fixed, so that two reports can be compared by eye."""
-SHADES = ("#f7fbf2", "#e6f2d0", "#f3eba8", "#fbd884", "#f9b560", "#f08848", "#dc563c", "#b22a3c", "#6f1037")
+SHADES = ("#deeee6", "#e0f0c4", "#f3eba8", "#fbd884", "#f9b560", "#f08848", "#dc563c", "#b22a3c", "#6f1037")
 NOT_FINITE, UNSEEN = "#000000", -1.0
 MOST_ROWS, MOST_COLUMNS = 48, 16
 LABELS, GUTTER, ROW, HEAD, FOOT = 250, 24, 14, 22, 56

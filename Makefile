@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+IN_PARALLEL = --numprocesses 2 --dist loadfile
 
 .PHONY: run test test-all lint install
 
@@ -8,10 +9,10 @@ run: .venv/installed
 	$(BIN)/fp8gate run $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest $(IN_PARALLEL) -m "not slow" $(ARGS)
 
 test-all: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -65,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         if args.json:
+            _require_no_input(args)
             # An earlier report at this path must not outlive a command that is killed.
             write_json(args.json, Report([], ["the command did not finish"]).to_json())
             destination = args.json
@@ -80,6 +81,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         # Left to Python, a crash would exit with 1, which means that a check failed.
         return _refuse(error, destination)
+
+
+def _require_no_input(args: argparse.Namespace) -> None:
+    """`--json` must not overwrite a file that the command is to read."""
+    values = [value for key, value in vars(args).items() if key != "json"]
+    for each in (one for value in values for one in (value if isinstance(value, list) else [value])):
+        if isinstance(each, str | Path):
+            with contextlib.suppress(OSError, ValueError):
+                if args.json.is_file() and args.json.samefile(str(each).rpartition("#")[0] or each):
+                    raise CannotJudge(f"--json would overwrite the input {each}; choose another file")
 
 
 def _refuse(error: Exception, destination: Path | None) -> int:

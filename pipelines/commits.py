@@ -10,9 +10,9 @@ from pathlib import Path
 
 from fp8gate.pipelines.home import home
 from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import is_report
 
 OUTPUT_SUFFIXES = (".pyc", ".log")
-REPORT_OPENING = b'{\n "schema": 1,\n "verdict": '
 LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 """A git hook sets these, and they would override the repository that is asked for."""
 
@@ -82,12 +82,8 @@ def _branch(repo: Path, name: str) -> str | None:
 
 def _is_output(untracked: Path) -> bool:
     """Whether an untracked file is one that runs leave behind and never read."""
-    if untracked.suffix in OUTPUT_SUFFIXES or (untracked.is_relative_to(home()) and home() != Path.cwd()):
-        return True
-    if untracked.suffix != ".json" or not untracked.is_file():
-        return False
-    with untracked.open("rb") as file:
-        return file.read(len(REPORT_OPENING)) == REPORT_OPENING
+    in_home = untracked.is_relative_to(home()) and home() != Path.cwd()
+    return in_home or untracked.suffix in OUTPUT_SUFFIXES or is_report(untracked)
 
 
 def _git(repo: Path, *arguments: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from fp8gate.conf.schema import Config
-from fp8gate.pipelines.jobs import _plan_for
+from fp8gate.pipelines.jobs import plan_for
 from fp8gate.pipelines.setup import Setup
 from fp8gate.pipelines.workers import Advance
 from fp8gate.validation.report import GemmErrors
@@ -19,7 +19,7 @@ PRODUCTS = 2**19
 
 
 def model_gemm_errors(advance: Advance, config: Config, setup: Setup) -> list[GemmErrors]:
-    return errors_of(_plan_for(config, setup).backends)
+    return errors_of(plan_for(config, setup).backends)
 
 
 def errors_of(backends: Mapping[str, "Backend"]) -> list[GemmErrors]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _plan: "Plan | None" = None
 
 
-def _plan_for(config: Config, setup: Setup | None = None) -> "Plan":
+def plan_for(config: Config, setup: Setup | None = None) -> "Plan":
     """A worker loads the data once."""
     from fp8gate.stages import environment
     from fp8gate.stages.plan import Plan
@@ -36,7 +36,7 @@ def survey(advance: Advance, config: Config) -> Setup:
     from fp8gate.stages import environment
     from fp8gate.stages.user_code import workload_digest
 
-    plan = _plan_for(config)
+    plan = plan_for(config)
     workload, model = plan.workload, plan.rehearse()
     longest = max(config.train.steps, config.stability.long_steps) * workload.data.batch_size
     return Setup(
@@ -54,13 +54,13 @@ def survey(advance: Advance, config: Config) -> Setup:
 
 
 def conformance(advance: Advance, config: Config, setup: Setup, recipe: str, evidence: Path) -> list[Finding]:
-    return _plan_for(config, setup).check_conformance(recipe, config.parity.planned_seeds[0], evidence)
+    return plan_for(config, setup).check_conformance(recipe, config.parity.planned_seeds[0], evidence)
 
 
 def arm(advance: Advance, config: Config, setup: Setup, request: Request, folder: Path, evidence: Path) -> None:
     from fp8gate.stages.arm import train_arm
 
-    plan = _plan_for(config, setup)
+    plan = plan_for(config, setup)
     backend = None if request.precision == BASELINE else plan.backends[request.precision]
     own = replace(config, train=replace(config.train, steps=request.steps))
     with ArmWriter(folder, request) as writer, plan.trainer(own, seed=request.seed, backend=backend) as trainer:
@@ -77,6 +77,6 @@ def arm(advance: Advance, config: Config, setup: Setup, request: Request, folder
 def throughput(advance: Advance, config: Config, setup: Setup, recipes: Sequence[str]) -> list[Finding]:
     from fp8gate.stages.throughput import measure_throughput
 
-    plan = _plan_for(config, setup)
+    plan = plan_for(config, setup)
     trainer = plan.trainer(config, seed=config.parity.planned_seeds[0], backend=None)
     return measure_throughput(trainer, [plan.backends[name] for name in recipes])

@@ -164,7 +164,7 @@ class Trainer:
         active = self.precision.active
         self.model.eval()
         try:
-            with torch.no_grad(), active.backend.evaluating(active.layers.values()) if active else nullcontext():
+            with torch.no_grad(), active.backend.evaluating(self.model.modules()) if active else nullcontext():
                 yield
         finally:
             self.model.train()

@@ -45,7 +45,11 @@ def check_pairs(pairs: Sequence[tuple[Curve, Curve]], *, subject: str, margin: f
         f"the gap in {_metric(candidates)}",
         lead=0.0,
     )
-    return [_divergence(candidates, subject), spikes, _drift(candidates, baselines, subject, margin, paired=True)]
+    return [
+        _divergence(candidates, subject, baselines),
+        spikes,
+        _drift(candidates, baselines, subject, margin, paired=True),
+    ]
 
 
 def check_groups(
@@ -89,7 +93,8 @@ def _where(steps_by_run: Sequence[Sequence[int]]) -> str:
     return f"in {len(hit)} of {len(steps_by_run)} runs ({'; '.join(hit[:STEPS_NAMED])})"
 
 
-def _divergence(curves: Sequence[Curve], subject: str) -> Finding:
+def _divergence(curves: Sequence[Curve], subject: str, twins: Sequence[Curve] = ()) -> Finding:
+    """`twins` are the baselines on the same batches. A high end that they share comes from the data."""
     metric, rise = _metric(curves), f"{detectors.DIVERGENCE_PERCENT:g}% above its lowest"
     steps = [[] if (step := divergence(curve)) is None else [step] for curve in curves]
     if any(steps):
@@ -99,11 +104,23 @@ def _divergence(curves: Sequence[Curve], subject: str) -> Finding:
         return _finding("divergence", subject, Status.FAIL, message, details={"steps": steps})
     if obstacle := _obstacle(curves, detectors.DIVERGENCE_POINTS + 1, positive=False):
         return _finding("divergence", subject, Status.INCONCLUSIVE, f"cannot tell if {metric} diverges: {obstacle}")
-    ends = [[int(curve.steps[-1])] if detectors.ends_high(curve) else [] for curve in curves]
+    judged = (
+        [_beyond(curve, twin) for curve, twin in zip(curves, twins, strict=True)] if twins else [True] * len(curves)
+    )
+    ends = [
+        [int(each.steps[-1])] if own and detectors.ends_high(each) else []
+        for each, own in zip(curves, judged, strict=True)
+    ]
     if any(ends):
         message = f"{metric} ends more than {rise} {_where(ends)}, but too briefly or noisily to call it divergence"
         return _finding("divergence", subject, Status.WARN, message)
     return _finding("divergence", subject, Status.PASS, f"{metric} stays finite and does not diverge")
+
+
+def _beyond(curve: Curve, twin: Curve) -> bool:
+    """Whether a curve's last points rise above its twin's by as much as a spike does."""
+    last = slice(-detectors.DIVERGENCE_POINTS, None)
+    return not (parity.gap(curve.values[last], twin.values[last]) <= detectors.PAIRED_SPIKE_PERCENT).all()
 
 
 def _lone_spikes(candidates: Sequence[Curve], baselines: Sequence[Curve], subject: str) -> Finding:

@@ -104,12 +104,14 @@ class Backend(ABC):
                 gradients.append(torch.full_like(outputs[-1], gradient_amax))
         torch.autograd.grad(outputs, inputs, gradients)
 
+    def changed_by_forward(self, module: nn.Module) -> list[Tensor]:
+        """The state that a forward pass writes to even without gradients."""
+        return []
+
     @contextmanager
     def evaluating(self, layers: Iterable[nn.Module]) -> Iterator[None]:
-        """Forward passes in here leave no trace in the layers' delayed scaling."""
-        live = [
-            each for layer in layers for state in self.delayed_state(layer).values() for each in vars(state).values()
-        ]
+        """Forward passes in here leave no trace in these modules' delayed scaling."""
+        live = [each for layer in layers for each in self.changed_by_forward(layer)]
         saved = [each.clone() for each in live]
         try:
             yield

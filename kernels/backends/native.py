@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fp8gate.kernels import fused_quantise
 from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.backends.base import Unsupported, require_fp8_hardware
 from fp8gate.kernels.backends.emulated import Emulated
@@ -38,6 +39,16 @@ class Native(Emulated):
         if self.recipe.block_k:
             return Accumulation("hopper", promotion_interval(self.recipe.block_k))
         return super().accumulation(gemm)
+
+    def quantise(self, x: Tensor, role: str, scale: Tensor | None = None) -> Quantised:
+        if self.recipe.block_k:
+            return fused_quantise.quantise(x, self.recipe, role)
+        return super().quantise(x, role, scale)
+
+    def quantise_both(self, x: Tensor, role: str, scale: Tensor | None = None) -> tuple[Quantised, Quantised]:
+        if self.recipe.block_k:
+            return fused_quantise.quantise_both(x, self.recipe, role)
+        return super().quantise_both(x, role, scale)
 
     def multiply(self, a: Quantised, b: Quantised, gemm: str) -> Tensor:
         if self.recipe.block_k:

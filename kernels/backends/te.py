@@ -101,6 +101,11 @@ class TransformerEngine(Backend):
             for role, (key, slot) in SLOTS.items()
         }
 
+    def changed_by_forward(self, module: nn.Module) -> list[Tensor]:
+        # Of any TE module: a fused one has more slots than `delayed_state` shows.
+        state = getattr(module, "fp8_meta", {}).get("scaling_fwd")
+        return [state.amax_history, state.scale] if self.recipe.history and state is not None else []
+
     def close(self) -> None:
         # TE keeps every delayed layer's state for the life of the process, and updates all of it at each step.
         self._te.quantization.FP8GlobalStateManager.reset()

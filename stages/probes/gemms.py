@@ -49,6 +49,10 @@ class Reading:
     ranges: dict[str, float]
     """How the cast suited its operands, as `role/amax`, `role/scale`, `role/saturation` and `role/underflow`."""
 
+    @property
+    def conforms(self) -> bool:
+        return self.agreement.ok if self.agreement else self.in_bf16
+
 
 def gemms_of(call: Call, weight: Tensor, bias: Tensor | None, dweight: Tensor | None) -> Iterator[Gemm]:
     if call.y is not None:

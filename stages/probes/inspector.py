@@ -101,8 +101,6 @@ class Inspector:
 
         metrics: dict[str, float] = {}
         for gemm in gemms_of(call, weight, layer.bias, trace.dweight if alone else None):
-            if not all(bool(each.isfinite().all()) for each in (gemm.a, gemm.b)):
-                continue  # The cause lies upstream, and the stability stage reports the NaN.
             reading = read(
                 gemm,
                 self.backend if layer.fp8 else None,
@@ -110,6 +108,9 @@ class Inspector:
                 turn=len(self.steps) + len(self.checked),
                 rounded=layer.rounded,
             )
+            usual = reading.conforms and reading.gain >= LEAST_GAIN
+            if not (usual or all(bool(each.isfinite().all()) for each in (gemm.a, gemm.b))):
+                continue  # The cause lies upstream, and the stability stage reports the NaN.
             self._judge(step, name, gemm, reading, save)
             if layer.fp8:
                 metrics |= {f"{gemm.name}/error": reading.error, f"{gemm.name}/gain": reading.gain, **reading.ranges}
@@ -133,7 +134,7 @@ class Inspector:
             self.problems[check].append(Problem(step, name, gemm.name, text, value, replay))
 
         agreement = reading.agreement
-        if reading.in_bf16 if agreement is None else agreement.ok:
+        if reading.conforms:
             self.checked[name].add(gemm.name)
         elif agreement is None:
             how = "FP8 or worse" if reading.error > 0.01 else "another precision"

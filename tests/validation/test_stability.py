@@ -126,3 +126,11 @@ def test_too_short_is_never_a_pass(points):
     findings = [*judged([healthy(seed, points) for seed in range(3)]).values()]
     findings += stability.check_run(curve(healthy(0, points)), "x")
     assert {each.status for each in findings} == {"inconclusive"}
+
+
+def test_a_high_end_that_the_paired_baseline_shares_is_no_warning():
+    steps, noise = np.arange(200), np.random.default_rng(0).normal(3, 0.3, 200)
+    noise[-3:] = 3.6
+    baseline, worse = Curve("loss", steps, noise), Curve("loss", steps, np.where(steps > 196, 1.05 * noise, noise))
+    assert stability.check_pairs([(baseline, baseline)], subject="x", margin=1)[0].status == "pass"
+    assert stability.check_pairs([(worse, baseline)], subject="x", margin=1)[0].status == "warn"

@@ -1,0 +1,177 @@
+"""The real command, with its Prefect server, MLflow store and workers, in a scratch repository."""
+
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fp8gate.pipelines.cli import main
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+QUICK = """
+recipes: [delayed]
+device: cpu
+model: {layers: 1}
+train: {steps: 40, evaluations: 1, evaluation_batches: 4}
+parity: {looks: [3], margin: 2.0}
+throughput: {rounds: 3, steps: 1}
+"""
+QUICK_POLICY = "profile: smoke\nleast_steps: 40\nlargest_margin: 2.0\n"
+
+
+class Project:
+    def __init__(self, folder):
+        self.repo, self.home, self.report = folder / "repo", folder / "home", folder / "report.json"
+        self.policy = folder / "policy.yaml"
+        self.repo.mkdir()
+        self.policy.write_text(QUICK_POLICY)
+        self.environment = {
+            key: value for key, value in os.environ.items() if not key.startswith(("MLFLOW", "PREFECT"))
+        }
+        self.environment["FP8GATE_HOME"] = str(self.home)
+        self.git("init", "-q")
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=self.repo, text=True).strip()
+
+    def commit(self, config):
+        (self.repo / "fp8gate.yaml").write_text(config)
+        self.git("add", ".")
+        self.git("commit", "-q", "--allow-empty", "-m", "change")
+        return self.git("rev-parse", "HEAD")
+
+    def start(self, *arguments):
+        command = [sys.executable, "-m", "fp8gate", "run", *arguments, "--json", str(self.report)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=self.repo, env=self.environment, start_new_session=True, **pipes)
+
+    def run(self, *arguments):
+        process = self.start(*arguments)
+        out, err = process.communicate(timeout=3000)
+        assert "Traceback" not in out + err
+        return process.returncode, out + err, json.loads(self.report.read_text())
+
+    def gate(self, *arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FP8GATE_HOME", str(self.home))
+            patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+            return main(["gate", "--repo", str(self.repo), *arguments])
+
+
+@pytest.fixture(scope="module")
+def passed(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("flow"))
+    project.good = project.commit(QUICK)
+    assert project.gate("--policy", str(project.policy)) == 3
+    return project, *project.run()
+
+
+def test_a_healthy_recipe_passes_all_four_stages(passed):
+    project, code, output, report = passed
+    assert (code, report["schema"], report["verdict"], report["commit"]) == (0, 1, "pass", project.good), output
+    stages = {each["stage"] for each in report["findings"] if each["subject"] == "delayed"}
+    assert stages == {"conformance", "convergence", "stability", "throughput"}
+    assert "say nothing about FP8 hardware" in output
+    assert not any(noise in output for noise in ("INFO", "WARNING", "Warning:"))
+    assert project.git("status", "--porcelain") == ""
+
+
+def test_mlflow_holds_a_child_per_arm_with_the_same_metrics(passed):
+    from mlflow import MlflowClient
+
+    project, _, _, report = passed
+    client = MlflowClient(f"sqlite:///{project.home / 'mlflow.db'}")
+    parent = client.get_run(report["mlflow_run"])
+    assert (parent.data.tags["fp8gate.verdict"], parent.data.tags["fp8gate.dirty"]) == ("pass", "false")
+    assert parent.data.tags["mlflow.source.git.commit"] == project.good
+    assert {"train.steps", "versions.torch", "hardware.name", "data_digest"} <= set(parent.data.params)
+    children = client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId = '{parent.info.run_id}'")
+    assert len(children) == 6
+    for child in children:
+        assert {"held_out/loss", "held_out/loss_in_bf16", "train/gradient_norm"} <= set(child.data.metrics)
+        assert [each.step for each in client.get_metric_history(child.info.run_id, "train/loss")] == list(range(1, 41))
+
+
+def test_prefect_holds_a_task_per_arm(passed):
+    with sqlite3.connect(passed[0].home / "prefect" / "prefect.db") as database:
+        tasks = database.execute("select name, state_type from task_run").fetchall()
+    assert {
+        ("bf16 seed 2, 40 steps", "COMPLETED"),
+        ("conformance of delayed", "COMPLETED"),
+        ("throughput", "COMPLETED"),
+    } <= set(tasks)
+
+
+def test_the_gate_passes_only_what_its_policy_allows(passed):
+    project = passed[0]
+    assert project.gate("--commit", project.good, "--policy", str(project.policy)) == 0
+    assert project.gate("--commit", project.good, "--profile", "smoke") == 3, "the run is shrunken"
+    assert project.gate("--commit", project.good) == 3, "release is the default"
+    assert project.gate("--commit", "no-such-branch") == 2
+
+
+def test_broken_training_fails_the_flow_and_the_gate_refuses_it(passed):
+    project = passed[0]
+    # So high a floor makes every gradient underflow, and the FP8 layers stop learning.
+    bad = project.commit(QUICK + "recipe: {delayed: {history: 0, amax_floor: 1.0e+7}}\n")
+    project.commit(QUICK)
+    code, output, report = project.run("--commit", bad, "stages=[convergence]")
+    failures = {each["check"] for each in report["findings"] if each["status"] == "fail"}
+    assert (code, report["commit"]) == (1, bad), output
+    assert {"parity", "signal"} <= failures
+    assert {arm["precision"]: arm["reused"] for arm in report["arms"]} == {"bf16": True, "delayed": False}
+    policy = ("--policy", str(project.policy))
+    assert project.gate("--commit", bad, *policy) == 1
+    assert project.gate(*policy) == 0, "HEAD has the good commit's tree"
+    (project.repo / "helper.py").write_text("")
+    assert project.gate(*policy) == 3, "the working tree is dirty"
+    (project.repo / "helper.py").unlink()
+
+
+def test_what_cannot_run_is_refused_in_one_line(tmp_path):
+    code, output, report = Project(tmp_path).run("backend=te", "device=cpu")
+    assert (code, report["verdict"]) == (2, "error")
+    assert output == "fp8gate: backend te needs a GPU with FP8 tensor cores; use backend=emulated on a CPU\n"
+
+
+@pytest.mark.slow
+def test_a_conformance_failure_stops_that_recipes_costly_stages(passed):
+    code, _, report = passed[0].run(
+        "recipes=[delayed,rowwise]", "recipe.rowwise.amax_floor=1e7", "--commit", passed[0].good
+    )
+    assert code == 1
+    assert {(arm["precision"], arm["reused"]) for arm in report["arms"]} == {("bf16", True), ("delayed", True)}
+    skipped = {(each["subject"], each["stage"]) for each in report["findings"] if each["status"] == "skipped"}
+    assert skipped == {("rowwise", stage) for stage in ("convergence", "stability", "throughput")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_flow_leaves_no_process_and_no_evidence(tmp_path, stop):
+    project = Project(tmp_path)
+    project.commit(QUICK)
+    process = project.start("train.steps=100000", "stages=[convergence]")
+    assert any(line.startswith("training") for line in process.stderr)
+    process.send_signal(stop)
+    # The pipes close only when every child that inherited them has ended.
+    _, err = process.communicate(timeout=120)
+    assert process.returncode not in (0, 1)
+    assert "Traceback" not in err
+    assert json.loads(project.report.read_text())["verdict"] == "error"
+    assert project.gate("--policy", str(project.policy)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["own_model", "diffusion", "own_layers"])
+def test_the_examples_pass(tmp_path, example):
+    project = Project(tmp_path)
+    shutil.copytree(EXAMPLES / example, project.repo, dirs_exist_ok=True)
+    code, output, _ = project.run("device=cpu")
+    assert code == 0, output

@@ -50,12 +50,21 @@ def resolve(repo: Path, name: str) -> Revision:
     return Revision(commit, _git(repo, "rev-parse", f"{commit}^{{tree}}"), subject=subject, branch=_branch(repo, name))
 
 
+def top_of(repo: Path) -> Path | None:
+    """The root of the working tree; a bare repository has none."""
+    if _git(repo, "rev-parse", "--is-inside-work-tree") != "true":
+        return None
+    return Path(_git(repo, "rev-parse", "--show-toplevel")).resolve()
+
+
 def working_tree(repo: Path) -> Revision:
     try:
         head = resolve(repo, "HEAD")
     except CannotJudge:
         return Revision()
-    top = Path(_git(repo, "rev-parse", "--show-toplevel"))
+    top = top_of(repo)
+    if top is None:
+        return Revision()
     listing = _git(repo, "--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
     entries = [(entry[:2], entry[3:]) for entry in listing.split("\0") if entry]
     changed = tuple(path for state, path in entries if state != "??" or not _is_output(top / path))

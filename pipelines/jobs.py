@@ -31,13 +31,15 @@ def plan_for(config: Config, setup: Setup | None = None) -> "Plan":
     return _plan
 
 
-def survey(advance: Advance, config: Config) -> Setup:
+def survey(advance: Advance, config: Config, out_of_bounds: Path | None = None) -> Setup:
     """Refuse what cannot run, before any work starts."""
     from fp8gate.stages import environment
-    from fp8gate.stages.user_code import workload_digest
+    from fp8gate.stages.user_code import require_no_imports_from, workload_digest
 
     plan = plan_for(config)
     workload, model = plan.workload, plan.rehearse()
+    if out_of_bounds:
+        require_no_imports_from(out_of_bounds)
     longest = max(config.train.steps, config.stability.long_steps) * workload.data.batch_size
     return Setup(
         hardware=environment.hardware(plan.device),

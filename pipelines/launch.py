@@ -24,12 +24,17 @@ MANY_EPOCHS = 4
 """Beyond this, a language model starts to learn its training data by heart."""
 
 
-def launch(config: Config, directory: Path, revision: Revision, command: Sequence[str] = ()) -> Report:
-    """Judge `config` with `directory` as the workers' working directory. `command` would do so again."""
+def launch(
+    config: Config, directory: Path, revision: Revision, command: Sequence[str] = (), out_of_bounds: Path | None = None
+) -> Report:
+    """Judge `config` with `directory` as the workers' working directory. `command` would do so again.
+
+    When `directory` is a checkout, no code may come from `out_of_bounds`, the working tree.
+    """
     home, log = make_home(), new_log()
     with Workers(directory, log) as workers, prefect_server(home, log) as url, Meter() as meter:
         workers.grow_to(1)
-        setup = workers.call(meter.advance, jobs.survey, config)
+        setup = workers.call(meter.advance, jobs.survey, config, out_of_bounds)
         meter.say(_introduction(config, setup, revision))
         workers.grow_to(count := config.workers or default_count(setup.hardware["device"]))
         # Imported only now, after the settings that Prefect reads on import.

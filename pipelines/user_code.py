@@ -3,8 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -114,14 +112,14 @@ def _own_accumulator(device: "torch.device") -> str:
 def load_target(target: str) -> Callable[..., Any]:
     """Import MODULE:NAME, looking in the working directory first, as `python -m` does."""
     from fp8gate.stages.conformance.outcomes import explain
+    from fp8gate.stages.user_code import search_here_first
 
     module, _, name = target.partition(":")
     if not (module and name):
         raise CannotJudge(f"expected MODULE:NAME, such as my_kernels:gemm; got {target!r}")
     if module.endswith(".py") or "/" in module:
         raise CannotJudge(f"name a module, such as {Path(module).stem}:{name}, in the working directory or PYTHONPATH")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    search_here_first()
     try:
         found: Any = importlib.import_module(module)
         for part in name.split("."):

@@ -41,9 +41,24 @@ def bind(key: str, call: Call) -> Callable[..., Any]:
     return bound
 
 
+def search_here_first() -> None:
+    """Ahead of any installed copy of the user's package, import from the working directory and then its `src`."""
+    first = [str(folder) for folder in (Path.cwd(), Path.cwd() / "src") if folder.is_dir()]
+    sys.path[:] = [*first, *(entry for entry in sys.path if entry not in first)]
+
+
+def require_no_imports_from(working_tree: Path) -> None:
+    """An editable install can bring in the working tree's code when a commit's is to be judged."""
+    for file in _imported_files():
+        if file.is_relative_to(working_tree) and not file.is_relative_to(Path.cwd()):
+            raise CannotJudge(
+                f"{file} was imported from the working tree, not from the commit; "
+                "check the commit out and run without --commit, or put that package at the top or under src/"
+            )
+
+
 def _through_hydra(key: str, action: Callable[[], Any]) -> Any:
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    search_here_first()
     try:
         return action()
     except Exception as error:

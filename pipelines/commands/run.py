@@ -32,9 +32,9 @@ def run(args: argparse.Namespace) -> Report:
         raise CannotJudge(f"--repo {args.repo} is not a folder")
     with ExitStack() as stack:
         if args.commit is None:
-            directory, revision = repo, commits.working_tree(repo)
+            directory, revision, out_of_bounds = repo, commits.working_tree(repo), None
         else:
-            revision = commits.resolve(repo, args.commit)
+            revision, out_of_bounds = commits.resolve(repo, args.commit), commits.top_of(repo)
             directory = stack.enter_context(commits.checkout(repo, revision))
         file = args.config
         if file is None and (directory / OWN_CONFIG).exists():
@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> Report:
             # A file that the commit holds is read as the commit has it.
             committed = directory / file.resolve().relative_to(repo)
             file = committed if committed.exists() else file
-        report = launch(load_config(args.overrides, file), directory, revision, _command(args, revision))
+        config = load_config(args.overrides, file)
+        report = launch(config, directory, revision, _command(args, revision), out_of_bounds)
     print_summary(report)
     return report
 

@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,11 @@ class Project:
             patch.setenv("FP8GATE_HOME", str(self.home))
             patch.delenv("MLFLOW_TRACKING_URI", raising=False)
             return main(["gate", "--repo", str(self.repo), *arguments])
+
+
+def living(group):
+    listing = subprocess.check_output(["ps", "-eo", "pgid=,stat=,args="], text=True).splitlines()
+    return [line for line in listing if line.split()[0] == str(group) and not line.split()[1].startswith("Z")]
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +147,17 @@ def test_what_cannot_run_is_refused_in_one_line(tmp_path):
     assert output == "fp8gate: backend te needs a GPU with FP8 tensor cores; use backend=emulated on a CPU\n"
 
 
+def test_a_commit_is_not_judged_with_the_working_trees_code(tmp_path):
+    project = Project(tmp_path)
+    shutil.copytree(EXAMPLES / "own_model", project.repo / "python", ignore=shutil.ignore_patterns(".*", "__*"))
+    project.commit("model: {_target_: my_project.Mixer, width: 32, context: 2}")
+    # As an editable install would do.
+    project.environment["PYTHONPATH"] = os.pathsep.join([str(project.repo / "python"), *filter(None, sys.path)])
+    code, output, _ = project.run("--commit", "HEAD", "device=cpu")
+    assert code == 2
+    assert "my_project.py was imported from the working tree" in output
+
+
 @pytest.mark.slow
 def test_a_conformance_failure_stops_that_recipes_costly_stages(passed):
     code, _, report = passed[0].run(
@@ -160,8 +177,11 @@ def test_a_stopped_flow_leaves_no_process_and_no_evidence(tmp_path, stop):
     process = project.start("train.steps=100000", "stages=[convergence]")
     assert any(line.startswith("training") for line in process.stderr)
     process.send_signal(stop)
-    # The pipes close only when every child that inherited them has ended.
     _, err = process.communicate(timeout=120)
+    deadline = time.monotonic() + 60
+    while (left := living(process.pid)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert left == []
     assert process.returncode not in (0, 1)
     assert "Traceback" not in err
     assert json.loads(project.report.read_text())["verdict"] == "error"

@@ -22,11 +22,14 @@ from fp8gate.stages.stability import judge_long_run, judge_stability
 from fp8gate.validation.arms import BASELINE, Request
 from fp8gate.validation.findings import Finding, Report, Status, failed, worst
 
+TRAINING_STAGES = {"convergence", "stability"}
+
 
 @flow(name="fp8gate", flow_run_name="{label}", persist_result=False)
 def validate(label: str) -> tuple[Report, UUID]:
     session = SESSION.get()
     config = session.config
+    _expect_work(session)
     try:
         findings, recipes = check_conformance(session)
         findings += train_until_decided(session, recipes)
@@ -44,7 +47,6 @@ def check_conformance(session: Session) -> tuple[list[Finding], list[str]]:
     config = session.config
     if "conformance" not in config.stages:
         return [], list(config.recipes)
-    session.meter.expect(tasks.CONFORMANCE_STEPS * len(config.recipes))
     session.meter.begin("conformance")
     futures = {recipe: tasks.check_conformance.submit(recipe) for recipe in config.recipes}
     results = session.gather(futures, "conformance of {}".format)
@@ -55,14 +57,13 @@ def check_conformance(session: Session) -> tuple[list[Finding], list[str]]:
 def train_until_decided(session: Session, recipes: Sequence[str]) -> list[Finding]:
     """Add pairs, look by look, for each recipe whose parity is still open. All recipes share the baselines."""
     config, settings = session.config, session.config.parity
-    if not {"convergence", "stability"} & set(config.stages):
+    if not TRAINING_STAGES & set(config.stages):
         return []
     latest: dict[str, list[Finding]] = {}
     undecided = list(recipes)
     for look in settings.planned_looks if "convergence" in config.stages else settings.planned_looks[:1]:
         if not undecided:
             break
-        session.meter.begin(f"training {look} pairs of {', '.join(undecided)}")
         paired = _train_pairs(session, undecided, settings.planned_seeds[:look], config.train.steps)
         undecided = []
         with session.noting_errors(BASELINE):
@@ -89,7 +90,6 @@ def run_long(session: Session, recipes: Sequence[str]) -> list[Finding]:
     config, findings = session.config, []
     if not (recipes and "stability" in config.stages and config.stability.long_steps):
         return []
-    session.meter.begin(f"long runs of {config.stability.long_steps} steps")
     paired = _train_pairs(session, recipes, config.parity.planned_seeds[:1], config.stability.long_steps)
     with session.noting_errors(BASELINE):
         for (pair,) in paired.values():
@@ -104,10 +104,25 @@ def measure_throughput(session: Session, recipes: Sequence[str]) -> list[Finding
     return session.gather({"throughput": tasks.measure_throughput.submit(recipes)}).get("throughput", [])
 
 
+def _expect_work(session: Session) -> None:
+    """All that is known beforehand, so that the time left means something from the start."""
+    config, timing = session.config, session.config.throughput
+    precisions, seeds = (BASELINE, *config.recipes), config.parity.planned_seeds[: config.parity.planned_looks[0]]
+    if "conformance" in config.stages:
+        session.meter.expect(tasks.CONFORMANCE_STEPS * len(config.recipes))
+    if TRAINING_STAGES & set(config.stages):
+        session.expect(Request(name, seed, config.train.steps) for name in precisions for seed in seeds)
+    if "stability" in config.stages and config.stability.long_steps:
+        session.expect(Request(name, seeds[0], config.stability.long_steps) for name in precisions)
+    if "throughput" in config.stages:
+        session.meter.expect(timing.rounds * timing.steps * len(precisions))
+
+
 def _train_pairs(session: Session, recipes: Sequence[str], seeds: Sequence[int], steps: int) -> dict[str, list[Pair]]:
     """The pairs of each recipe that has them all. One with a crashed arm has none: no seed is ever dropped."""
     requests = {name: [Request(name, seed, steps) for seed in seeds] for name in (*recipes, BASELINE)}
-    session.train(request for each in requests.values() for request in each)
+    doing = f"training {len(seeds)} x {steps} steps of {', '.join(requests)}"
+    session.train((request for each in requests.values() for request in each), doing)
     arms = {
         name: [session.arms[one] for one in each] for name, each in requests.items() if set(each) <= set(session.arms)
     }

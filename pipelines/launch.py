@@ -13,7 +13,7 @@ from fp8gate.pipelines.home import make_home, new_log, redact
 from fp8gate.pipelines.orchestration import await_records, connected, prefect_server
 from fp8gate.pipelines.progress import Meter
 from fp8gate.pipelines.setup import Setup
-from fp8gate.pipelines.tracking import Tracker, redacted
+from fp8gate.pipelines.tracking import Tracker, open_client, redacted
 from fp8gate.pipelines.workers import Workers, default_count
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.evidence import Evidence
@@ -44,6 +44,8 @@ def launch(
         from fp8gate.pipelines.publishing import publish
         from fp8gate.pipelines.tasks import SESSION, Session
 
+        # A new store's migration runs while Prefect's server is still starting.
+        open_client()
         with connected(url, log):
             evidence = _evidence(config, setup, revision)
             tracker = Tracker(evidence, asdict(config))

@@ -41,7 +41,6 @@ class Meter:
             self._show(at_once=True)
 
     def expect(self, steps: int) -> None:
-        """Add work, or with a negative count take back what turned out not to be needed."""
         with self._lock:
             if not self._total:
                 self._started = time.monotonic()

@@ -41,6 +41,7 @@ class Session:
     arms: dict[Request, Arm] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     reused: list[Request] = field(default_factory=list)
+    expected: set[Request] = field(default_factory=set)
     tasks: int = 0
 
     @property
@@ -65,10 +66,17 @@ class Session:
                 results[key] = future.result()
         return results
 
-    def train(self, requests: Iterable[Request]) -> None:
+    def expect(self, requests: Iterable[Request]) -> None:
+        """Count these arms in the time left, each once."""
+        new = set(requests) - self.expected
+        self.expected |= new
+        self.meter.expect(sum(request.steps for request in new if not self.folder(request).is_dir()))
+
+    def train(self, requests: Iterable[Request], doing: str) -> None:
         """Add these arms to `arms`, side by side."""
         new = [request for request in dict.fromkeys(requests) if request not in self.arms]
-        self.meter.expect(sum(request.steps for request in new if not self.folder(request).is_dir()))
+        self.expect(new)
+        self.meter.begin(doing)
         for request in self.gather({request: train_arm.submit(request) for request in new}):
             self.arms[request] = read_arm(self.folder(request))
 

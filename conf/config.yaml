@@ -21,7 +21,7 @@ own_layers: null
 
 layers:
   include: ["*"]
-  exclude: ["*head", "*embed*", "*router*", "*.gate"]
+  exclude: ["*head", "output", "*embed*", "*router*", "*.gate"]
 
 train:
   learning_rate_warmup: 0.1

@@ -73,7 +73,7 @@ class ParityConfig:
     """By how many percent the baseline's held-out loss must fall for parity to mean anything."""
 
     def __post_init__(self) -> None:
-        within(self, margin=(0.0001, 25), least_progress=(0, 100))
+        within(self, margin=(0.0001, 100), least_progress=(0, 100))
         distinct(self, "looks", "seeds")
         if list(self.looks) != sorted(self.looks) or not 1 <= self.looks[0] <= self.looks[-1] <= MOST_PAIRS:
             raise ValueError(f"looks must rise, from 1 to at most {MOST_PAIRS} pairs, got {list(self.looks)}")

@@ -39,7 +39,7 @@ def inputs_of(request: Request, config: Config, setup: Setup) -> dict[str, Any]:
         "engine": asdict(config.engine),
         "model": asdict(config.model),
         "workload": {key: value for key, value in asdict(config).items() if key in ("loss", "optimiser", "own_layers")},
-        "data": asdict(config.data) if config.data.kind == "custom" else None,
+        "data": {key: value for key, value in asdict(config.data).items() if key != "path"},
         "metrics": {name: metric.call for name, metric in config.metrics.items()},
         "workload_digest": setup.workload_digest,
         "train": asdict(replace(config.train, steps=request.steps)),

@@ -24,7 +24,7 @@ from fp8gate.validation.findings import Finding
 K = TypeVar("K")
 T = TypeVar("T")
 
-CONFORMANCE_STEPS = 100
+CONFORMANCE_STEPS = 150
 """About what one recipe's conformance costs, for the progress bar."""
 
 

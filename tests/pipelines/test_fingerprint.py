@@ -1,0 +1,56 @@
+from dataclasses import replace
+
+import pytest
+
+from fp8gate.pipelines.settings import load_config
+from fp8gate.pipelines.setup import Setup, folder_name
+from fp8gate.validation.arms import Request
+
+TOKENS = ["data=tokens", "data.path=here"]
+SETUP = Setup(
+    hardware={"name": "H100"},
+    versions={"transformer_engine": "2.12.0"},
+    variables={},
+    code_digest="code",
+    data_digest="data",
+    workload_digest=None,
+    parameters=1,
+    epochs=None,
+    backends={"blockwise": "te"},
+    emulated=(),
+)
+ARMS = {"bf16": Request("bf16", 0, 150), "blockwise": Request("blockwise", 0, 150)}
+
+
+def invalidated(overrides=(), **setup):
+    before, after = (load_config(TOKENS), SETUP), (load_config([*TOKENS, *overrides]), replace(SETUP, **setup))
+    return {name for name, request in ARMS.items() if folder_name(request, *before) != folder_name(request, *after)}
+
+
+@pytest.mark.parametrize(
+    ("override", "arms"),
+    [
+        ("train.learning_rate=1e-3", {"bf16", "blockwise"}),
+        ("model.layers=3", {"bf16", "blockwise"}),
+        ("data.vocabulary=999", {"bf16", "blockwise"}),
+        ("optimiser={_target_:torch.optim.SGD}", {"bf16", "blockwise"}),
+        ("flavour=fnuz", {"blockwise"}),
+        ("recipe.blockwise.amax_floor=1e-4", {"blockwise"}),
+        ("layers.exclude=[]", {"blockwise"}),
+        ("recipe.delayed.history=16", set()),
+        ("parity.margin=0.5", set()),
+        ("data.path=moved", set()),
+        ("workers=3", set()),
+    ],
+)
+def test_a_setting_invalidates_the_arms_that_it_can_change(override, arms):
+    assert invalidated([override]) == arms
+
+
+@pytest.mark.parametrize("key", ["hardware", "versions", "variables", "code_digest", "data_digest", "workload_digest"])
+def test_so_does_the_environment(key):
+    assert invalidated(**{key: "other"}) == set(ARMS)
+
+
+def test_backends_share_the_baseline():
+    assert invalidated(backends={"blockwise": "native"}) == {"blockwise"}

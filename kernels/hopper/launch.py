@@ -21,7 +21,7 @@ INDEX_LIMIT = 2**31 - 2**13
 PROBLEM = struct.Struct("<128s128s128s Q16s Q16s 28s 52x")
 """`Problem` in layout.cuh, padded to its alignment."""
 
-# M * N * K from which a transposing copy of row-major descales costs less than gathering them, by column_scales.
+# Roughly the M * N * K from which a transposing copy of row-major descales beats gathering them, by column_scales.
 WORTH_A_COPY = {False: 2**35, True: 2**33}
 
 

@@ -9,7 +9,7 @@ THREADS = 384
 BAND_ROWS = 2048
 """The tiles in flight cover about 2048 x 2048 outputs, the shape that needs the least data from beyond L2."""
 LONGEST_INTERVAL = 256
-"""Longer promotion intervals measured no faster (docs/gemm.md), so they are never chosen."""
+"""A longer promotion interval would hold more stages than the large tiles have, so it is never chosen."""
 
 
 def ceil_div(length: int, side: int) -> int:

@@ -26,7 +26,7 @@ MARKERS = dict(zip(FRONTIER_BLOCKS, "os^v", strict=True))
 
 
 def draw(comparisons: Sequence[Comparison], points: Sequence[FrontierPoint], title: str, path: Path) -> None:
-    """A panel of speed against K for each size; with a frontier, error against speed and what longer blocks cost."""
+    """Speed against K for each size, on the worse inputs; with a frontier, also error and what longer blocks cost."""
     sizes = sorted({each.case.size for each in comparisons})
     mosaic = [[str(size) for size in sizes for _ in range(2)]]
     if points:
@@ -58,7 +58,7 @@ def _speeds(panel: Axes, comparisons: Sequence[Comparison]) -> None:
     panel.set_xscale("log", base=2)
     panel.set_xticks(depths, map(str, depths))
     panel.set_ylim(bottom=0.3)
-    panel.set(title=f"M = N = {comparisons[0].case.size}", xlabel="K", ylabel=f"speed / {FAST}, on the worse inputs")
+    panel.set(title=f"M = N = {comparisons[0].case.size}", xlabel="K", ylabel=f"speed / {FAST}")
 
 
 def _frontier(panel: Axes, comparisons: Sequence[Comparison], points: Sequence[FrontierPoint]) -> None:

@@ -6,7 +6,7 @@ from fp8gate.stages.bench.gemm import FAST, LAYOUTS, Comparison, Measurement, bl
 from fp8gate.validation.findings import Finding, Status
 
 ERROR_LIMIT = 2.0
-"""Times the yardstick's RMS and max error. cuBLAS's fast accumulation passes it at short K only."""
+"""Times the yardstick's RMS and max error. At long K, cuBLAS's fast accumulation reaches 3 and 8 times them."""
 SPEED_GOAL = 0.95
 """Of cuBLAS with fast accumulation: about what its own default mode keeps."""
 GOAL_LAYOUT = "128x128"

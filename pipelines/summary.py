@@ -1,8 +1,8 @@
 """A flow's report as one table."""
 
+import re
 from pathlib import Path
 
-from rich import box
 from rich.table import Table
 from rich.text import Text
 
@@ -11,14 +11,15 @@ from fp8gate.stages.convergence import EVALUATIONS
 from fp8gate.validation.findings import Report
 from fp8gate.validation.report.outcome import COLUMNS, EMULATED, SHORT_RUN, Outcome
 
+ANY_WIDTH = 1000
+
 
 def print_summary(report: Report) -> None:
     outcome = Outcome(report, EVALUATIONS)
-    table = Table(*COLUMNS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for recipe in outcome.recipes:
-        table.add_row(*(Text(cell.text, style=COLOURS.get(cell.status or "", "")) for cell in outcome.row(recipe)))
-    screen = console()
-    screen.print(table, soft_wrap=False)
+    screen, table = console(), _table(outcome, stacked=False)
+    if screen.measure(table, options=screen.options.update_width(ANY_WIDTH)).maximum > screen.width:
+        table = _table(outcome, stacked=True)
+    screen.print("", table, "", sep="\n", soft_wrap=False)
     if outcome.get("setup.emulated"):
         screen.print(EMULATED)
     print_findings(outcome.news)
@@ -28,3 +29,17 @@ def print_summary(report: Report) -> None:
     screen.print(plain(f"Details: `fp8gate ui`, MLflow run {report.extra['mlflow_run']} ({arms})"))
     if (folder := outcome.get("reports")) and (page := Path(folder, "report.html")).is_file():
         screen.print(plain(f"Report: {page}"))
+
+
+def _table(outcome: Outcome, *, stacked: bool) -> Table:
+    """For a narrow terminal, `stacked` puts each cell's bounds on a line of their own."""
+
+    def fit(text: str) -> str:
+        return re.sub(r" (\[.*\])(.*)", r"\2\n\1", text) if stacked else text
+
+    table = Table(box=None, padding=(0, 1 if stacked else 2, 0, 0), pad_edge=False)
+    for column in COLUMNS:
+        table.add_column(Text(fit(column)), overflow="fold")
+    for recipe in outcome.recipes:
+        table.add_row(*(Text(fit(cell.text), style=COLOURS.get(cell.status or "", "")) for cell in outcome.row(recipe)))
+    return table

@@ -49,6 +49,7 @@ FAULTS = {
         Fault(22, "history-lost-on-resume", "delayed", training.ForgetsHistory),
         Fault(23, "weights-quantised-once", "tensorwise", layers.QuantisesWeightsOnce),
         Fault(24, "masters-through-fp8", "tensorwise", training.RoundsMasters),
+        Fault(24, "masters-kept-in-fp8", "blockwise", training.KeepsMastersInFp8),
         Fault(26, "layers-not-converted", "tensorwise", training.SkipsLayers),
         Fault(27, "head-converted", "tensorwise", training.ConvertsTheHead),
         Fault(28, "baseline-in-fp8", "tensorwise", training.BaselineInFp8, in_baseline=True),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import RECIPES
 from fp8gate.stages.models.llama import Attention
 from fp8gate.stages.precision import Conversion, Precision
-from fp8gate.stages.trainer import Trainer
+from fp8gate.stages.trainer import Trainer, Watcher
 
 LATE_STEP = 15
 """After the conformance stage's few steps, so that only the probes of a whole arm can see the fault."""
@@ -84,11 +85,23 @@ class ForgetsHistory(Trainer):
 class RoundsMasters(Trainer):
     def switch(self, backend: Backend) -> Conversion:
         conversion = super().switch(backend)
-        with torch.no_grad():
-            for name in conversion.layers:
-                weight = conversion.layers[name].get_parameter("weight")
-                weight.copy_(quantise(weight, backend.recipe, "weight").dequantise())
+        _round_masters(conversion)
         return conversion
+
+
+class KeepsMastersInFp8(Trainer):
+    def step(self, watcher: Watcher = nullcontext) -> dict[str, Tensor]:
+        metrics = super().step(watcher)
+        if self.precision.active:
+            _round_masters(self.precision.active)
+        return metrics
+
+
+@torch.no_grad()
+def _round_masters(conversion: Conversion) -> None:
+    for layer in conversion.layers.values():
+        weight = layer.get_parameter("weight")
+        weight.copy_(quantise(weight, conversion.backend.recipe, "weight").dequantise())
 
 
 class ShrinksOneWgradLate(Trainer):

@@ -47,7 +47,7 @@ class Reading:
     agreement: Agreement | None
     """With the oracle; None for a layer that should run in BF16."""
     ranges: dict[str, float]
-    """How the cast suited its operands, as `role/amax`, `role/scale`, `role/saturation` and `role/underflow`."""
+    """How the cast suited its operands, under keys such as `input/amax` and `gradient/underflow`."""
 
     @property
     def conforms(self) -> bool:
@@ -119,5 +119,12 @@ def _ranges(role: str, x: Tensor, rows: slice, cast: Quantised) -> dict[str, flo
     sample, scale = x[rows].float(), cast.descale.reciprocal()
     clipped = times_grid(sample, scale).abs() > format_of(cast.data).largest * CLIPPED
     lost = ((cast.data.view(torch.uint8) & 0x7F) == 0) & (sample != 0)
-    values = torch.stack([amax(x), scale.min(), clipped.float().mean(), lost.float().mean()]).tolist()
-    return dict(zip((f"{role}/{key}" for key in ("amax", "scale", "saturation", "underflow")), values, strict=True))
+    values = {
+        "amax": amax(x),
+        "scale": scale.min(),
+        "saturation": clipped.float().mean(),
+        "underflow": lost.float().mean(),
+    }
+    if role == "weight":
+        values["cast_error"] = (cast.dequantise() - sample).norm() / sample.norm()
+    return dict(zip((f"{role}/{key}" for key in values), torch.stack(list(values.values())).tolist(), strict=True))

@@ -19,6 +19,10 @@ LEAST_GAIN = 0.5
 """Against BF16. A GEMM under it has lost most of its signal, whatever its recipe declares."""
 COARSE_ERROR = 0.25
 """Relative RMS against BF16. Healthy recipes give 0.02 to 0.1 in one GEMM."""
+EXACT_CAST = 1e-6
+"""Relative RMS error of casting a weight. FP32's own rounding gives a tenth of it, and a trained weight 0.03."""
+STEPS_TO_LEAVE_GRID = 10
+"""Weights that start at zero or from an FP8 checkpoint may hold only FP8 values for the first few."""
 LAYERS_NAMED = 3
 
 
@@ -89,7 +93,7 @@ class Inspector:
         layer, calls = self.layers[name], trace.trained or trace.calls
         if not calls or not calls[-1].x.numel():
             return {}
-        # Delayed scales advance in the backward pass, which meets the last call first.
+        # Of a layer that is called several times, the last call is checked.
         call, weight = self._as_cast(calls[-1], layer), layer.weight.detach()
         alone = len(calls) == 1 and not layer.shared
         if call.dy is not None and layer.weight.requires_grad and trace.dweight is None:
@@ -105,7 +109,7 @@ class Inspector:
                 gemm,
                 self.backend if layer.fp8 else None,
                 scales,
-                turn=len(self.steps) + len(self.checked),
+                turn=len(self.steps),
                 rounded=layer.rounded,
             )
             usual = reading.conforms and reading.gain >= LEAST_GAIN
@@ -114,6 +118,10 @@ class Inspector:
             self._judge(step, name, gemm, reading, save)
             if layer.fp8:
                 metrics |= {f"{gemm.name}/error": reading.error, f"{gemm.name}/gain": reading.gain, **reading.ranges}
+        on_grid = metrics.get("weight/amax") and metrics["weight/cast_error"] < EXACT_CAST
+        if on_grid and layer.weight.requires_grad and step >= STEPS_TO_LEAVE_GRID:
+            text = "holds only FP8 values: the master weights pass through FP8, so small updates are lost"
+            self.problems["masters"].append(Problem(step, name, "weight", text))
         if self.backend and layer.fp8 and len(calls) == 1:
             for role, tensor in {"input": call.x, "weight": weight, "gradient": call.dy}.items():
                 if tensor is None or role not in before:

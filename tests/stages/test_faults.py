@@ -78,6 +78,12 @@ def test_a_failure_names_its_layer_gemm_step_and_size_and_can_be_replayed(tmp_pa
     assert main(shlex.split(failure.details["replay"])[1:]) == 0
 
 
+def test_masters_that_never_leave_fp8_fail():
+    plan = plan_with(FAULTS["masters-kept-in-fp8"])
+    _, findings = train_arm(plan.trainer(plan.config, seed=0, backend=plan.backends["blockwise"]), lambda *_: None)
+    assert [each.check for each in findings if each.status == "fail"] == ["masters"]
+
+
 @pytest.mark.parametrize("name", ["baseline-in-fp8", "baseline-in-fp16"])
 def test_a_baseline_in_another_precision_fails_its_audit(name):
     plan = plan_with(FAULTS[name])

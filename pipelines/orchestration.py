@@ -1,5 +1,6 @@
 """The Prefect server that a flow reports to: the user's, or a temporary one on loopback."""
 
+import logging
 import multiprocessing
 import os
 import socket
@@ -73,6 +74,8 @@ def await_records(flow_run: UUID, tasks: int) -> None:
     from prefect.client.schemas.filters import FlowRunFilter
     from prefect.events.worker import EventsWorker
 
+    # This logger of Prefect's ignores its settings, and reports each slow drain.
+    logging.getLogger(EventsWorker.__name__).setLevel(logging.ERROR)
     EventsWorker.drain_all(timeout=RECORDING_SECONDS)
     deadline, of_flow = time.monotonic() + RECORDING_SECONDS, FlowRunFilter.model_validate({"id": {"any_": [flow_run]}})
     with get_client(sync_client=True) as client:

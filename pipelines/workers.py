@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -18,6 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Advance = Callable[[int], None]
 """A job's first argument, which it calls with the number of steps that it has just finished."""
+EXIT_SECONDS = 10
 MOST_CPU_WORKERS = 8
 """Each holds its own torch, about 400 MB."""
 
@@ -39,7 +41,14 @@ class Workers:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            # A worker that ends by itself frees what its libraries hold; Python would warn of a killed one's.
+            for worker in self._all:
+                worker.pipe.close()
+            deadline = time.monotonic() + EXIT_SECONDS
+            for worker in self._all:
+                worker.process.join(max(0.0, deadline - time.monotonic()))
         self.close()
 
     def grow_to(self, count: int) -> None:

@@ -6,14 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from fp8gate.conf.schema import Config, ParityConfig
 from fp8gate.validation import parity
 from fp8gate.validation.arms import BASELINE, HELD_OUT, HELD_OUT_LOSS, HELD_OUT_LOSS_BF16, IN_BF16, TRAIN_LOSS, Arm
+from fp8gate.validation.detectors import DIVERGENCE_PERCENT, FIFTHS, LEAST_NOISE_POINTS
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Status, worst
 from fp8gate.validation.log_parity import GROSS_GAP_PERCENT
 from fp8gate.validation.stability import divergence
 
+KNOWN_NOISE_STEPS = FIFTHS * LEAST_NOISE_POINTS
+"""From this length on, the divergence rule can always allow for a curve's noise."""
 METRIC = "metric_"
 EVALUATIONS = {
     "parity": (HELD_OUT_LOSS, "held-out loss"),
@@ -33,9 +38,21 @@ class Pair:
 
 
 def breakdown(arm: Arm) -> int | None:
-    """The first step at which a loss is not finite, or from which it diverges."""
-    losses = (arm.curves[name] for name in (TRAIN_LOSS, HELD_OUT_LOSS, HELD_OUT_LOSS_BF16) if name in arm.curves)
-    return min((step for curve in losses if (step := divergence(curve)) is not None), default=None)
+    """The first step at which a loss is not finite, or from which it diverges.
+
+    A short run's training loss is too noisy to show divergence, so its held-out loss, on fixed batches, has to.
+    """
+    steps = []
+    for name in (TRAIN_LOSS, HELD_OUT_LOSS, HELD_OUT_LOSS_BF16):
+        curve = arm.curves.get(name)
+        if curve is None or (
+            name == TRAIN_LOSS and len(curve.steps) < KNOWN_NOISE_STEPS and np.isfinite(curve.values).all()
+        ):
+            continue
+        steps.append(divergence(curve))
+        if name != TRAIN_LOSS and 0 < curve.values.min() * (1 + DIVERGENCE_PERCENT / 100) < curve.values[-1]:
+            steps.append(int(curve.steps[-1]))
+    return min((step for step in steps if step is not None), default=None)
 
 
 def judge_baseline(arms: Sequence[Arm], settings: ParityConfig) -> list[Finding]:

@@ -19,6 +19,8 @@ LEAST_RUNS_TO_BLAME = 3
 """Healthy runs spike now and then, so fewer runs than this cannot put a spike down to the precision."""
 UNPAIRED_SPIKE_LEAD = 0.5
 """A share of runs. Without pairing, spikes from the data do not cancel, so the candidate must lead by this much."""
+SHARED_PERCENT = detectors.PAIRED_SPIKE_PERCENT
+"""A candidate that ends nearer than this to its paired baseline ends as high as it only because of their batches."""
 STEPS_NAMED = 5
 
 
@@ -94,9 +96,10 @@ def _where(steps_by_run: Sequence[Sequence[int]]) -> str:
 
 
 def _divergence(curves: Sequence[Curve], subject: str, twins: Sequence[Curve] = ()) -> Finding:
-    """`twins` are the baselines on the same batches. A high end that they share comes from the data."""
+    """`twins` are the baselines on the same batches. A rise that they share comes from the data."""
     metric, rise = _metric(curves), f"{detectors.DIVERGENCE_PERCENT:g}% above its lowest"
-    steps = [[] if (step := divergence(curve)) is None else [step] for curve in curves]
+    judged = [(curve, not twins or _beyond(curve, twins[index])) for index, curve in enumerate(curves)]
+    steps = [[step] if own and (step := divergence(each)) is not None else [] for each, own in judged]
     if any(steps):
         finite = all(np.isfinite(curve.values).all() for curve in curves)
         how = f"stays more than {rise}" if finite else "reaches NaN or infinity"
@@ -104,13 +107,7 @@ def _divergence(curves: Sequence[Curve], subject: str, twins: Sequence[Curve] = 
         return _finding("divergence", subject, Status.FAIL, message, details={"steps": steps})
     if obstacle := _obstacle(curves, detectors.DIVERGENCE_POINTS + 1, positive=False):
         return _finding("divergence", subject, Status.INCONCLUSIVE, f"cannot tell if {metric} diverges: {obstacle}")
-    judged = (
-        [_beyond(curve, twin) for curve, twin in zip(curves, twins, strict=True)] if twins else [True] * len(curves)
-    )
-    ends = [
-        [int(each.steps[-1])] if own and detectors.ends_high(each) else []
-        for each, own in zip(curves, judged, strict=True)
-    ]
+    ends = [[int(each.steps[-1])] if own and detectors.ends_high(each) else [] for each, own in judged]
     if any(ends):
         message = f"{metric} ends more than {rise} {_where(ends)}, but too briefly or noisily to call it divergence"
         return _finding("divergence", subject, Status.WARN, message)
@@ -118,9 +115,11 @@ def _divergence(curves: Sequence[Curve], subject: str, twins: Sequence[Curve] = 
 
 
 def _beyond(curve: Curve, twin: Curve) -> bool:
-    """Whether a curve's last points rise above its twin's by as much as a spike does."""
+    """Whether a curve's last points stand above its twin's, or any is not finite."""
     last = slice(-detectors.DIVERGENCE_POINTS, None)
-    return not (parity.gap(curve.values[last], twin.values[last]) <= detectors.PAIRED_SPIKE_PERCENT).all()
+    if not (len(curve.values) and np.isfinite(curve.values).all()):
+        return True
+    return not np.median(parity.gap(curve.values[last], twin.values[last])) <= SHARED_PERCENT
 
 
 def _lone_spikes(candidates: Sequence[Curve], baselines: Sequence[Curve], subject: str) -> Finding:

@@ -19,6 +19,8 @@ MOST_ROWS = 256
 """Of a large result; it keeps the FP64 products cheap on cards that are slow at them."""
 BF16_ERROR = 1.5 * BF16_ROUNDING
 """Relative RMS. One rounding to BF16 gives 0.0017, a split sum up to twice that, and FP8 operands 0.02 or more."""
+PART = 1 << 24
+"""Elements widened to FP64 at once, so that a whole model's gradient is not."""
 CLIPPED = 1.001
 """Times the format's largest value: more than the rounding of a scale can add."""
 
@@ -95,12 +97,16 @@ def read(
 
 def error_and_gain(value: Tensor, reference: Tensor) -> tuple[float, float]:
     """Relative RMS error, and the projection on the reference. Zero against zero agrees."""
-    value, reference = value.double().flatten(), reference.double().flatten()
-    difference = value - reference
-    noise, along, energy = torch.stack([difference @ difference, value @ reference, reference @ reference]).tolist()
+    parts = zip(value.flatten().split(PART), reference.flatten().split(PART), strict=True)
+    noise, along, energy = torch.stack([_sums(x.double(), y.double()) for x, y in parts]).sum(0).tolist()
     if not energy:
         return (float("inf") if noise else 0.0), 1.0
     return float((noise / energy) ** 0.5), along / energy
+
+
+def _sums(value: Tensor, reference: Tensor) -> Tensor:
+    difference = value - reference
+    return torch.stack([difference @ difference, value @ reference, reference @ reference])
 
 
 def _sample(rows: int, turn: int) -> slice:

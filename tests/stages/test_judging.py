@@ -102,6 +102,20 @@ def test_a_truncated_arm_and_a_broken_baseline_cannot_be_judged():
         judge_baseline([arm("bf16", 0, changed={"train/loss": ([1, 2], [5, math.inf])})], SETTINGS)
 
 
+def test_a_short_runs_batch_noise_is_no_divergence_but_a_rising_held_out_loss_is():
+    noisy = {"train/loss": (STEPS[:12], [3.2, 1.9, 2.8, 3.6, 4.2, 3.7, 4.6, 2.9, 2.5, 3.6, 3.8, 2.2])}
+    twins = [Pair(arm("blockwise", seed, changed=noisy), arm("bf16", seed, changed=noisy)) for seed in range(3)]
+    assert (
+        Report(judge_baseline([pair.baseline for pair in twins], SETTINGS) + judge_stability(twins, 1.0)).verdict
+        == "pass"
+    )
+    with pytest.raises(CannotJudge, match="baseline diverged at step 200"):
+        judge_baseline([arm("bf16", 0, changed={"held_out/loss": ([0, 100, 200], [5, 2, 2.5])})], SETTINGS)
+    rising = noisy | {"train/loss": (STEPS[:12], np.array(noisy["train/loss"][1]) * np.linspace(1, 1.5, 12))}
+    worse = [Pair(arm("blockwise", 0, changed=rising), twins[0].baseline)]
+    assert by_check(judge_stability(worse, 1.0))["divergence"].status == "fail"
+
+
 def test_a_baseline_that_barely_learned_holds_back_a_pass():
     assert Report(judge_baseline([arm("bf16", 0), arm("bf16", 1)], SETTINGS)).verdict == "pass"
     assert Report(judge_baseline([arm("bf16", 0), arm("bf16", 1, start=2.1)], SETTINGS)).verdict == "inconclusive"

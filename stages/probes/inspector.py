@@ -120,8 +120,8 @@ class Inspector:
                 metrics |= {f"{gemm.name}/error": reading.error, f"{gemm.name}/gain": reading.gain, **reading.ranges}
         on_grid = metrics.get("weight/amax") and metrics["weight/cast_error"] < EXACT_CAST
         if on_grid and layer.weight.requires_grad and step >= STEPS_TO_LEAVE_GRID:
-            text = "holds only FP8 values: the master weights pass through FP8, so small updates are lost"
-            self.problems["masters"].append(Problem(step, name, "weight", text))
+            harm = "holds only FP8 values: the master weights pass through FP8, so small updates are lost"
+            self.problems["masters"].append(Problem(step, name, "weight", harm))
         if self.backend and layer.fp8 and len(calls) == 1:
             for role, tensor in {"input": call.x, "weight": weight, "gradient": call.dy}.items():
                 if tensor is None or role not in before:

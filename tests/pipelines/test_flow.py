@@ -51,7 +51,12 @@ class Project:
     def start(self, *arguments):
         command = [sys.executable, "-m", "fp8gate", "run", *arguments, "--json", str(self.report)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, cwd=self.repo, env=self.environment, start_new_session=True, **pipes)
+        # Started in the background, pytest ignores Ctrl-C and its children would inherit that.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return subprocess.Popen(command, cwd=self.repo, env=self.environment, start_new_session=True, **pipes)
+        finally:
+            signal.signal(signal.SIGINT, before)
 
     def run(self, *arguments):
         process = self.start(*arguments)
@@ -177,7 +182,10 @@ def test_a_stopped_flow_leaves_no_process_and_no_evidence(tmp_path, stop):
     process = project.start("train.steps=100000", "stages=[convergence]")
     assert any(line.startswith("training") for line in process.stderr)
     process.send_signal(stop)
-    _, err = process.communicate(timeout=120)
+    try:
+        _, err = process.communicate(timeout=120)
+    finally:
+        process.kill()
     deadline = time.monotonic() + 60
     while (left := living(process.pid)) and time.monotonic() < deadline:
         time.sleep(0.2)

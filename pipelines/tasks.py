@@ -47,7 +47,7 @@ class Session:
     @property
     def evidence(self) -> Path:
         """Where failing inputs are saved."""
-        return self.home / "failures" / self.tracker.run_id
+        return self.home / "evidence" / self.tracker.run_id
 
     @contextmanager
     def noting_errors(self, doing: object) -> Iterator[None]:

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.backends.base import CUBLAS_PROMOTION
 from fp8gate.kernels.backends.emulated import Emulated
-from fp8gate.kernels.bounds import modelled
+from fp8gate.kernels.bounds import modelled_mm
 from fp8gate.kernels.quantise import Quantised
 
 TILE = 32
@@ -50,9 +50,7 @@ class NeverPromotesWgrad(Emulated):
     def multiply(self, a: Quantised, b: Quantised, gemm: str) -> Tensor:
         if gemm != "wgrad" or a.data.shape[1] < LONG_K:
             return super().multiply(a, b, gemm)
-        columns = torch.arange(len(b.data), device=self.device)
-        rows = (torch.full_like(columns, row) for row in range(len(a.data)))
-        return torch.stack([modelled(a, b, row, columns, Accumulation("hopper")) for row in rows]).bfloat16()
+        return modelled_mm(a, b, Accumulation("hopper")).bfloat16()
 
 
 class Races(Emulated):

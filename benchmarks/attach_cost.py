@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fp8gate
-from fp8gate.stages.attached.attachment import INTERVAL
+from fp8gate.stages.training.attach.attachment import INTERVAL
 
 LAYERS, ROUNDS, STEPS = 4, 9, 8
 

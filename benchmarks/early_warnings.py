@@ -13,15 +13,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.convergence import Pair
-from fp8gate.stages.faults.outlier import GrowsAnOutlier
-from fp8gate.stages.long_run import run_request
-from fp8gate.stages.plan import Plan
-from fp8gate.stages.stability import judge_long_run
-from fp8gate.validation import early_warnings, parity
+from fp8gate.stages.convergence.stage import Pair
+from fp8gate.stages.stability.stage import judge_long_run
+from fp8gate.stages.tools.faults.outlier import GrowsAnOutlier
+from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.long_run import run_request
 from fp8gate.validation.arms import BASELINE, LONG, TRAIN_LOSS, ArmWriter, Request, read_arm
 from fp8gate.validation.findings import Status
-from fp8gate.validation.guard import WINDOW
+from fp8gate.validation.rules import early_warnings, parity
+from fp8gate.validation.rules.live_divergence import WINDOW
 
 MOVED_PERCENT = 0.5
 """The loss has moved from the step at which its median gap to BF16 over a window passes this for good."""

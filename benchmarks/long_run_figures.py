@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from fp8gate.validation import parity
 from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, LADDER, LONG, TRAIN_LOSS, read_arm
-from fp8gate.validation.early_warnings import SETTLING_SHARE
-from fp8gate.validation.plot import BASELINE as BLUE
-from fp8gate.validation.plot import CANDIDATE as ORANGE
+from fp8gate.validation.compare.plot import BASELINE as BLUE
+from fp8gate.validation.compare.plot import CANDIDATE as ORANGE
+from fp8gate.validation.rules import parity
+from fp8gate.validation.rules.early_warnings import SETTLING_SHARE
 
 BIN = 100
 MEBIBYTE = 2**20

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from fp8gate.conf.decoder import Decoder
 from fp8gate.pipelines import cli
-from fp8gate.pipelines.benchmarks.records import table
-from fp8gate.stages.capacity import measurements
-from fp8gate.stages.capacity.job import Job
-from fp8gate.stages.capacity.planning import GIB, project
-from fp8gate.stages.capacity.projection import total
+from fp8gate.pipelines.cli.bench.records import table
+from fp8gate.stages.tools.capacity import measurements
+from fp8gate.stages.tools.capacity.job import Job
+from fp8gate.stages.tools.capacity.planning import GIB, project
+from fp8gate.stages.tools.capacity.projection import total
 
 # Width, FFN width, heads, KV heads, layers, vocabulary; batch, sequence; recipe, mode.
 CASES = {

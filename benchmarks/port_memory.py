@@ -1,4 +1,4 @@
-"""The peak memory of `fp8gate port` on 4 GB checkpoints: the figures of docs/serving.md. It needs 12 GB of disk.
+"""The peak memory of `fp8gate port` on 4 GB checkpoints: the figures of docs/guides/serving.md. It needs 12 GB of disk.
 
 python benchmarks/port_memory.py [FOLDER]
 """
@@ -20,7 +20,7 @@ def write(folder, kind):
     import torch
     import transformers
 
-    from fp8gate.stages.serving.files import PIECE, Stored, Writer
+    from fp8gate.stages.serving.checkpoint.safetensors_io import PIECE, Stored, Writer
 
     sizes = {"hidden_size": WIDTH, "intermediate_size": FFN_WIDTH, "vocab_size": VOCABULARY, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(num_hidden_layers=LAYERS[kind], architectures=["LlamaForCausalLM"], **sizes)

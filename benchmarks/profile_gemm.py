@@ -11,8 +11,8 @@ from functools import partial
 import torch
 
 from fp8gate.kernels.gemm import block_scaled_mm
-from fp8gate.stages.bench.gemm import BLOCK, LAYOUTS
-from fp8gate.stages.bench.gemm_cases import Case, cast
+from fp8gate.stages.tools.bench.gemm.cases import Case, cast
+from fp8gate.stages.tools.bench.gemm.measure import BLOCK, LAYOUTS
 
 SHAPES = ((4096, 16384), (1024, 8192), (1024, 32768))
 

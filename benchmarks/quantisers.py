@@ -7,8 +7,8 @@ import torch
 from fp8gate.kernels import fused_quantise
 from fp8gate.kernels.recipes import RECIPES
 from fp8gate.kernels.swiglu import quantise_swiglu
-from fp8gate.pipelines.benchmarks.records import table
-from fp8gate.stages.bench.timing import seconds_per_call
+from fp8gate.pipelines.cli.bench.records import table
+from fp8gate.stages.throughput.timing import seconds_per_call
 
 ROWS, COLUMNS = 16384, 8192
 READS = {"blockwise input": 1, "blockwise weight": 1, "delayed input": 1, "tensorwise input": 2, "rowwise input": 2}

@@ -1,4 +1,4 @@
-"""Calibrate a public model, port it both ways, judge it, and load it in transformers: the figures of docs/serving.md.
+"""Calibrate a public model, port it both ways, judge it, and load it in transformers: the serving figures.
 
 python benchmarks/serving_model.py FOLDER [--tokens N]
 """
@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM
 
 from fp8gate.pipelines.cli import main as fp8gate
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.data.corpus import python_source
-from fp8gate.stages.environment import choose_device
 from fp8gate.stages.serving.stage import held_out_windows, judge_serving
-from fp8gate.stages.workload import open_workload
+from fp8gate.stages.training.data.corpus import python_source
+from fp8gate.stages.training.environment import choose_device
+from fp8gate.stages.training.workload import open_workload
 from fp8gate.validation.findings import Report
-from fp8gate.validation.serving import table
+from fp8gate.validation.rules.serving import table
 
 CALIBRATION_TOKENS = 4096
 LENGTH = 256

@@ -9,11 +9,10 @@ from prefect.runtime import flow_run
 
 from fp8gate.conf.schema import Config
 from fp8gate.pipelines import tasks
-from fp8gate.pipelines.serving import judge_serving
+from fp8gate.pipelines.serving_flow import judge_serving
 from fp8gate.pipelines.tasks import SESSION, Session
-from fp8gate.stages.command.judging import judge_arms, judge_conformance
-from fp8gate.stages.command.speed import judge_arm_speed
-from fp8gate.stages.convergence import (
+from fp8gate.stages.convergence.pairing import judge_arms, judge_conformance
+from fp8gate.stages.convergence.stage import (
     Pair,
     judge_baseline,
     judge_convergence,
@@ -22,8 +21,9 @@ from fp8gate.stages.convergence import (
     outlook,
     probe_findings,
 )
-from fp8gate.stages.stability import judge_long_run, judge_stability
-from fp8gate.stages.stress import judge_ladder, judge_warmup
+from fp8gate.stages.stability.stage import judge_long_run, judge_stability
+from fp8gate.stages.stability.stress import judge_ladder, judge_warmup
+from fp8gate.stages.throughput.from_arms import judge_arm_speed
 from fp8gate.validation.arms import BASELINE, LADDER, LONG, NO_WARMUP, Request
 from fp8gate.validation.findings import Finding, Report, Status, failed, worst
 

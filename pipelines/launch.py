@@ -13,19 +13,22 @@ import httpx
 from filelock import FileLock
 
 from fp8gate.conf.schema import Config
-from fp8gate.pipelines import digests, earlier_speed, jobs, own_trainer, precedents
-from fp8gate.pipelines.cluster import open_workers
-from fp8gate.pipelines.commits import Revision
-from fp8gate.pipelines.home import make_home, naming_a_full_disk, new_log
-from fp8gate.pipelines.orchestration import await_records, connected, prefect_server
-from fp8gate.pipelines.progress import Meter
-from fp8gate.pipelines.setup import Setup
-from fp8gate.pipelines.tracking import Tracker, open_client, patiently
+from fp8gate.pipelines.jobs import command as own_trainer
+from fp8gate.pipelines.jobs import stages as jobs
+from fp8gate.pipelines.reuse import fingerprints
+from fp8gate.pipelines.reuse.survey import Setup
+from fp8gate.pipelines.runtime.git import Revision
+from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk, new_log
+from fp8gate.pipelines.runtime.prefect_server import await_records, connected, prefect_server
+from fp8gate.pipelines.runtime.progress import Meter
+from fp8gate.pipelines.tracking import earlier_flows, earlier_speed
+from fp8gate.pipelines.tracking.tracker import Tracker, open_client, patiently
+from fp8gate.pipelines.workers.ray_cluster import open_workers
 from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, Request
 from fp8gate.validation.credentials import redact, redacted, scrubbed
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.evidence import Evidence
 from fp8gate.validation.findings import Finding, Report
+from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.report.layers import layer_errors
 
 if TYPE_CHECKING:
@@ -66,11 +69,11 @@ def launch(
         # A served checkpoint can change under its name, and no fingerprint covers it.
         if once and "serving" not in config.stages:
             stack.enter_context(FileLock(home / "locks" / f"{evidence.tree}-{evidence.fingerprint}.lock"))
-            if earlier := precedents.earlier_verdict(evidence):
+            if earlier := earlier_flows.earlier_verdict(evidence):
                 meter.say(f"Already judged, in MLflow run {earlier.extra['mlflow_run']}")
                 return replace(earlier, extra=earlier.extra | {"repeated": True})
-        if "convergence" in config.stages and (plan := precedents.pool_for(evidence)):
-            config = precedents.pooled(config, plan)
+        if "convergence" in config.stages and (plan := earlier_flows.pool_for(evidence)):
+            config = earlier_flows.pooled(config, plan)
             evidence = replace(evidence, seeds=list(plan.seeds), looks=list(plan.looks), pairs=plan.looks[0])
             meter.say(
                 f"Pooled with {plan.earlier_seeds} seeds of earlier flows on the same code: looking at "
@@ -109,7 +112,7 @@ def _judge(session: "Session", revision: Revision, workers: int, command: str | 
     from prefect.task_runners import ThreadPoolTaskRunner
 
     from fp8gate.pipelines.flow import validate
-    from fp8gate.pipelines.publishing import publish
+    from fp8gate.pipelines.publish import publish
     from fp8gate.pipelines.tasks import SESSION
 
     SESSION.set(session)
@@ -147,7 +150,7 @@ def _against_history(session: "Session", report: Report) -> list[Finding]:
     """The findings that need earlier flows."""
     tracker, directory = session.tracker, session.workers.directory
     slowdowns = earlier_speed.judge(tracker.evidence, report.findings, session.config.throughput, directory)
-    return precedents.judge_baseline(tracker.evidence, tracker.run_id, directory) + slowdowns
+    return earlier_flows.judge_baseline(tracker.evidence, tracker.run_id, directory) + slowdowns
 
 
 def _baseline_losses(session: "Session", report: Report) -> list[float]:
@@ -179,10 +182,10 @@ def _evidence(config: Config, setup: Setup, revision: Revision) -> Evidence:
         versions=setup.versions,
         hardware=setup.hardware,
         data_digest=setup.data_digest,
-        workload=digests.of_workload(config, setup),
-        fingerprint=digests.of_flow(config, setup),
-        trials=digests.of_trials(config, setup),
-        asked=digests.digest([parity.planned_seeds, parity.planned_looks, parity.margin]),
+        workload=fingerprints.of_workload(config, setup),
+        fingerprint=fingerprints.of_flow(config, setup),
+        trials=fingerprints.of_trials(config, setup),
+        asked=fingerprints.digest([parity.planned_seeds, parity.planned_looks, parity.margin]),
         seeds=list(parity.planned_seeds),
         looks=list(parity.planned_looks),
     )

@@ -9,13 +9,13 @@ from pathlib import Path
 from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Unsupported, open_backend
 from fp8gate.kernels.recipes import FLAVOURS, RECIPES, recipe_named
-from fp8gate.pipelines.home import new_log
-from fp8gate.pipelines.progress import Meter
+from fp8gate.pipelines.runtime.home import new_log
+from fp8gate.pipelines.runtime.progress import Meter
 from fp8gate.pipelines.settings import load_config
-from fp8gate.pipelines.workers import Advance, Workers, default_count
-from fp8gate.stages.environment import choose_device
-from fp8gate.stages.faults.catalogue import FAULTS, Check, Fault
-from fp8gate.stages.faults.trial import Trial, run_check, run_trial
+from fp8gate.pipelines.workers.local import Advance, Workers, default_count
+from fp8gate.stages.tools.faults.catalogue import FAULTS, Check, Fault
+from fp8gate.stages.tools.faults.trial import Trial, run_check, run_trial
+from fp8gate.stages.training.environment import choose_device
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
 

@@ -23,7 +23,7 @@ from fp8gate.conf.schema import Config
 from fp8gate.conf.workload import DATA, MODELS
 from fp8gate.kernels.recipes import FLAVOURS
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.policy import Policy
+from fp8gate.validation.gate.policy import Policy
 
 T = TypeVar("T")
 
@@ -171,7 +171,7 @@ def _explain(error: Exception, chosen: list[str]) -> str:
 
 def _unknown_key(key: str, known: list[str]) -> str:
     close = difflib.get_close_matches(key, [each for each in known if not f"{each}.".startswith(f"{key}.")], n=1)
-    return f"unknown key {key!r}" + (f"; did you mean {close[0]}?" if close else "; see docs/settings.md")
+    return f"unknown key {key!r}" + (f"; did you mean {close[0]}?" if close else "; see docs/reference/settings.md")
 
 
 def _keys(settings: dict[str, Any], prefix: str = "") -> list[str]:

@@ -13,13 +13,14 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 
 from fp8gate.conf.schema import Config
-from fp8gate.pipelines import digests, jobs, results
-from fp8gate.pipelines.parcels import CHECKPOINTS
-from fp8gate.pipelines.progress import Meter
-from fp8gate.pipelines.setup import Setup, folder_name
-from fp8gate.pipelines.streaming import Stream
-from fp8gate.pipelines.tracking import Tracker
-from fp8gate.pipelines.workers import Relay, WorkerLost, Workers
+from fp8gate.pipelines.jobs import stages as jobs
+from fp8gate.pipelines.jobs.metric_stream import Stream
+from fp8gate.pipelines.reuse import fingerprints, kept_results
+from fp8gate.pipelines.reuse.survey import Setup, folder_name
+from fp8gate.pipelines.runtime.progress import Meter
+from fp8gate.pipelines.tracking.tracker import Tracker
+from fp8gate.pipelines.workers.local import Relay, WorkerLost, Workers
+from fp8gate.pipelines.workers.ray_transfer import CHECKPOINTS
 from fp8gate.validation.arms import LONG, Arm, Request, read_arm
 from fp8gate.validation.credentials import redacted
 from fp8gate.validation.errors import CannotJudge
@@ -98,13 +99,13 @@ class Session:
 
         `recipes` are those that the job depends on; by default, all.
         """
-        key = digests.of_job(name, list(recipes or self.config.recipes), self.config, self.setup)
+        key = fingerprints.of_job(name, list(recipes or self.config.recipes), self.config, self.setup)
         with suppress(KeyError, TypeError, ValueError):
-            if kept := [Finding.from_json(each) for each in results.recall(self.home, key) or ()]:
+            if kept := [Finding.from_json(each) for each in kept_results.recall(self.home, key) or ()]:
                 self.reused_jobs.append(name)
                 return kept
         findings = self.workers.call(self.meter.advance, job, self.config, self.setup, *args)
-        results.keep(self.home, key, redacted([asdict(each) for each in findings]))
+        kept_results.keep(self.home, key, redacted([asdict(each) for each in findings]))
         return findings
 
     def folder(self, request: Request) -> Path:

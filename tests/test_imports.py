@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fp8gate.pipelines.cli import COMMANDS
+from fp8gate.pipelines.cli.entry import COMMANDS
 
 ROOT = Path(__file__).resolve().parents[1]
 SERVICES = {"prefect", "mlflow", "hydra", "omegaconf"}

@@ -12,10 +12,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from fp8gate.validation.atomic_files import write_json
 from fp8gate.validation.credentials import redacted
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.files import write_json
 from fp8gate.validation.findings import Finding, Status, first_worst
 
 ARM_SCHEMA = 1

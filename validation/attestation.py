@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from fp8gate.validation.atomic_files import write_json
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.files import write_json
 from fp8gate.validation.findings import Finding
 
 ATTESTATION_SCHEMA = 1

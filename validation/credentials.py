@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fp8gate.validation.files import draft_of
+from fp8gate.validation.atomic_files import draft_of
 
 USER_INFORMATION = re.compile(r"(://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/]*)@")
 """Database addresses allow a slash in a password. A number before the slash is taken for a port."""

@@ -1,5 +1,5 @@
 # @package _global_
-# Your own trainer, started once per arm. See docs/own-trainer.md.
+# Your own trainer, started once per arm. See docs/guides/own-trainer.md.
 engine:
   kind: command
   ranks: 1

@@ -1,4 +1,4 @@
-# The same loop on data-parallel ranks under ZeRO. See docs/devices.md.
+# The same loop on data-parallel ranks under ZeRO. See docs/guides/devices.md.
 kind: deepspeed
 ranks: 1
 zero: null

@@ -5,12 +5,12 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from fp8gate.stages.serving.checkpoint import CONFIG, Checkpoint
-from fp8gate.stages.serving.experts import in_model, unstack_experts
-from fp8gate.stages.serving.files import Stored
-from fp8gate.stages.serving.scaled import NOT_SCALES, find_scales
-from fp8gate.validation.difference import flatten
+from fp8gate.stages.serving.checkpoint.find_scales import NOT_SCALES, find_scales
+from fp8gate.stages.serving.checkpoint.reader import CONFIG, Checkpoint
+from fp8gate.stages.serving.checkpoint.safetensors_io import Stored
+from fp8gate.stages.serving.checkpoint.stacked_experts import in_model, unstack_experts
 from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.report.diff import flatten
 
 UNUSED = ("._extra_state", ".rotary_emb.inv_freq", "_zero_point", *NOT_SCALES)
 """What checkpoints hold that no model needs from them."""

@@ -12,21 +12,21 @@ from torch import Tensor, nn
 
 from fp8gate.conf.schema import Config
 from fp8gate.conf.workload import CustomConfig, HuggingFaceConfig
-from fp8gate.stages.data.sources import open_source
-from fp8gate.stages.seeding import reseed
-from fp8gate.stages.serving.calibration import calibrate
-from fp8gate.stages.serving.checkpoint import Checkpoint, open_checkpoint
-from fp8gate.stages.serving.layers import check_config, check_weights, layer_costs, name_costliest
-from fp8gate.stages.serving.layouts import Scheme
+from fp8gate.stages.serving.checkpoint.activation_ranges import calibrate
+from fp8gate.stages.serving.checkpoint.find_scales import find_scales
+from fp8gate.stages.serving.checkpoint.quantising import whole_groups
+from fp8gate.stages.serving.checkpoint.quantization_config import Scheme
+from fp8gate.stages.serving.checkpoint.reader import Checkpoint, open_checkpoint
+from fp8gate.stages.serving.layer_errors import check_config, check_weights, layer_costs, name_costliest
 from fp8gate.stages.serving.loading import load_weights
-from fp8gate.stages.serving.quantising import whole_groups
-from fp8gate.stages.serving.scaled import find_scales
-from fp8gate.stages.serving.served import BF16, Served, Variant
+from fp8gate.stages.serving.served_model import BF16, Served, Variant
 from fp8gate.stages.serving.variants import Fp8Model, quantise_model, read_model
-from fp8gate.stages.workload import Workload
+from fp8gate.stages.training.data.sources import open_source
+from fp8gate.stages.training.seeding import reseed
+from fp8gate.stages.training.workload import Workload
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Status, worst
-from fp8gate.validation.serving import LEAST_WINDOWS, STAGE, Answers, describe, judge_learned, judge_variant
+from fp8gate.validation.rules.serving import LEAST_WINDOWS, STAGE, Answers, describe, judge_learned, judge_variant
 
 TOKENS_PER_PASS = 2048
 """Enough to make dequantising the weights cheap, and few enough for the logits to fit."""

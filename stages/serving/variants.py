@@ -12,15 +12,15 @@ from fp8gate.kernels.blocks import amax
 from fp8gate.kernels.formats import FORMATS
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.kernels.recipes import WHOLE, Recipe
-from fp8gate.stages.serving.calibration import Calibration
-from fp8gate.stages.serving.checkpoint import Checkpoint
-from fp8gate.stages.serving.files import Stored
-from fp8gate.stages.serving.flavours import EXPONENTS_ONLY, in_flavour, shift, to_flavour
-from fp8gate.stages.serving.layouts import Scheme, groups_of
+from fp8gate.stages.serving.checkpoint.activation_ranges import Calibration
+from fp8gate.stages.serving.checkpoint.find_scales import Scaled, ScaledWeight, read_descales
+from fp8gate.stages.serving.checkpoint.flavours import EXPONENTS_ONLY, in_flavour, shift, to_flavour
+from fp8gate.stages.serving.checkpoint.quantising import quantise_weight, shared_amaxes, static_descale
+from fp8gate.stages.serving.checkpoint.quantization_config import Scheme, groups_of
+from fp8gate.stages.serving.checkpoint.reader import Checkpoint
+from fp8gate.stages.serving.checkpoint.safetensors_io import Stored
 from fp8gate.stages.serving.loading import match_names
-from fp8gate.stages.serving.quantising import quantise_weight, shared_amaxes, static_descale
-from fp8gate.stages.serving.scaled import Scaled, ScaledWeight, read_descales
-from fp8gate.stages.serving.served import Dynamic, Fp8Layer, Served, Static, Variant, rounded
+from fp8gate.stages.serving.served_model import Dynamic, Fp8Layer, Served, Static, Variant, rounded
 from fp8gate.validation.errors import CannotJudge
 
 CACHE_SCALE = re.compile(

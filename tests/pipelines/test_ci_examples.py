@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fp8gate.pipelines.cli import parse
+from fp8gate.pipelines.cli.entry import parse
 
 FOLDER = Path(__file__).resolve().parents[2] / "examples" / "ci"
 SCHEMAS = {"github-actions.yml": "vendor.github-workflows", "gitlab-ci.yml": "vendor.gitlab-ci"}

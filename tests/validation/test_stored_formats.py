@@ -4,9 +4,9 @@ import json
 
 from fp8gate.pipelines.settings import load_policy
 from fp8gate.validation.arms import Request, read_arm
-from fp8gate.validation.evidence import Evidence
 from fp8gate.validation.findings import Report
-from fp8gate.validation.policy import shortfalls
+from fp8gate.validation.gate.evidence import Evidence
+from fp8gate.validation.gate.policy import shortfalls
 
 FINDING = """{"stage": "convergence", "check": "parity", "subject": "blockwise", "status": "fail", "message": "worse",
  "value": 0.61, "limit": null, "required": true, "details": {"runs": 3}}"""

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8gate.validation.curve import Curve, Floats, Steps
-from fp8gate.validation.detectors import divergence
 from fp8gate.validation.logs.log import Note
+from fp8gate.validation.rules.detectors import divergence
 
 LEAST_ATTEMPT_POINTS = 5
 """Shorter stretches of rising steps come from ranks that print out of turn, not from restarts."""

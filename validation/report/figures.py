@@ -7,13 +7,13 @@ from itertools import cycle
 
 import numpy as np
 
-from fp8gate.validation import parity
 from fp8gate.validation.arms import BASELINE, TRAIN_LOSS, Arm
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.report.charts import Interval, Line, interval_chart, legend, line_chart
 from fp8gate.validation.report.layers import heat_maps, read_layers
 from fp8gate.validation.report.markup import Markup, tag
 from fp8gate.validation.report.outcome import Outcome, PastFlow, bounds, interval
+from fp8gate.validation.rules import parity
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 """Distinct for colour-blind readers."""

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from fp8gate.validation import serving
 from fp8gate.validation.report.markup import printable
 from fp8gate.validation.report.outcome import COLUMNS, EMULATED, Outcome
+from fp8gate.validation.rules import serving
 
 MOST_ITEMS = 20
 MOST_CHARACTERS = 600

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from fp8gate.validation import serving
 from fp8gate.validation.findings import Finding
 from fp8gate.validation.report import figures
 from fp8gate.validation.report.markup import Markup, join, tag
 from fp8gate.validation.report.outcome import COLUMNS, EMULATED, Outcome
+from fp8gate.validation.rules import serving
 
 HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

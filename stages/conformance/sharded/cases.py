@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fp8gate.kernels.recipes import Recipe
 from fp8gate.stages.conformance import definition
-from fp8gate.stages.conformance.steps import off_ties
-from fp8gate.stages.conformance.tensors import draw, in_bf16, round_up, stream
+from fp8gate.stages.conformance.alone.layer_script import off_ties
+from fp8gate.stages.conformance.sample_tensors import draw, in_bf16, round_up, stream
 
 CALLS = 40
 """Of the repeated case. A fault in one call of twenty escapes two ranks' 80 calls once in 60 checks."""

@@ -10,11 +10,11 @@ from torch import Tensor
 from fp8gate.kernels.bounds import BF16_ROUNDING, expected
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.stages.conformance import definition
-from fp8gate.stages.conformance.layers import malformed
-from fp8gate.stages.conformance.outcomes import Outcome
+from fp8gate.stages.conformance.alone.layer_check import malformed
+from fp8gate.stages.conformance.alone.subjects import Subject
+from fp8gate.stages.conformance.case_results import Outcome
 from fp8gate.stages.conformance.sharded.cases import Batch, Case, Layer
-from fp8gate.stages.conformance.subjects import Subject
-from fp8gate.stages.rank import beat
+from fp8gate.stages.training.engines.rank_process import beat
 from fp8gate.validation.findings import Status
 
 GAIN_LIMIT = 2 * BF16_ROUNDING

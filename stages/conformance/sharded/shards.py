@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 from fp8gate.kernels.backends import open_backend
 from fp8gate.kernels.expert_parallel import ShardedExperts
 from fp8gate.kernels.grouped import Experts
-from fp8gate.stages.conformance.subjects import Subject
+from fp8gate.stages.conformance.alone.subjects import Subject
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,13 +7,13 @@ import time
 import torch
 from torch import distributed
 
-from fp8gate.stages.conformance.driver import activation_dtype
+from fp8gate.stages.conformance.alone.layer_runner import activation_dtype
 from fp8gate.stages.conformance.sharded.check import Job
 from fp8gate.stages.conformance.sharded.shards import Shard, of_backend
-from fp8gate.stages.rank import beat
-from fp8gate.stages.ranks import Ranks
-from fp8gate.validation import parity
+from fp8gate.stages.training.engines.rank_group import Ranks
+from fp8gate.stages.training.engines.rank_process import beat
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.rules import parity
 
 WARM_UP_ROUNDS, ROUNDS, CALLS = 2, 9, 3
 PASSES = {"forward": "forward", "both": "forward and backward"}

@@ -12,10 +12,10 @@ from fp8gate.kernels.backends.emulated import Emulated
 from fp8gate.kernels.bounds import modelled_mm
 from fp8gate.kernels.quantise import Quantised, quantise
 from fp8gate.kernels.recipes import FLAVOURS, RECIPES, recipe_named
-from fp8gate.stages.conformance import as_report, check_backend, save_layer
-from fp8gate.stages.conformance.evidence import load
-from fp8gate.stages.conformance.subjects import layer_of_backend
-from fp8gate.stages.conformance.suites import replay
+from fp8gate.stages.conformance.alone.saved_cases import load
+from fp8gate.stages.conformance.alone.subjects import layer_of_backend
+from fp8gate.stages.conformance.alone.suites import check_backend, replay, save_layer
+from fp8gate.stages.conformance.case_results import as_report
 
 CPU = torch.device("cpu")
 CHECKS = {"casts", "scales", "fprop", "dgrad", "wgrad", "life", "repeats", "non-finite", "inputs"}

@@ -4,7 +4,7 @@ import pytest
 
 from fp8gate.kernels.backends import open_backend
 from fp8gate.kernels.recipes import RECIPES
-from fp8gate.stages.conformance import check_backend
+from fp8gate.stages.conformance.alone.suites import check_backend
 
 pytestmark = pytest.mark.gpu
 RUNS = {

@@ -11,7 +11,7 @@ from fp8gate.kernels.formats import FORMATS
 from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import FLAVOURS, ROLES, SCALE_RULES, Recipe, recipe_named
 from fp8gate.stages.conformance import definition
-from fp8gate.stages.conformance.tensors import draw, stream
+from fp8gate.stages.conformance.sample_tensors import draw, stream
 
 SIDES = st.sampled_from([0, 1, 4, 32])
 RECIPES = st.builds(

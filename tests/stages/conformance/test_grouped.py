@@ -10,8 +10,8 @@ from fp8gate.kernels.backends.emulated import Emulated
 from fp8gate.kernels.grouped import Experts, offsets_of, on_padded_runs, one_by_one, sizes_of
 from fp8gate.kernels.recipes import recipe_named
 from fp8gate.kernels.routing import routes_of
-from fp8gate.stages.conformance.grouped import check_grouped
-from fp8gate.stages.faults.experts import LeavesIdleGradientStale
+from fp8gate.stages.conformance.alone.grouped_check import check_grouped
+from fp8gate.stages.tools.faults.experts import LeavesIdleGradientStale
 
 CPU = torch.device("cpu")
 SIZES = st.lists(st.integers(0, 40), min_size=1, max_size=5)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm
 
-from fp8gate.stages.conformance import check_reductions
+from fp8gate.stages.conformance.alone.reduction_check import check_reductions
 
 
 def softmax_with(total):

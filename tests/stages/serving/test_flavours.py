@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from fp8gate.kernels.quantise import Quantised
-from fp8gate.stages.serving import files
-from fp8gate.stages.serving.flavours import to_flavour
+from fp8gate.stages.serving.checkpoint import safetensors_io
+from fp8gate.stages.serving.checkpoint.flavours import to_flavour
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 CODES = torch.arange(256, dtype=torch.uint8).view(16, 16)
@@ -91,7 +91,7 @@ def test_fnuz_to_ocp_is_exact_wherever_some_descale_allows(seed, grid):
     [((300, 200), (3, 2), (128, 128)), ((3, 130, 64), (3, 130, 2), (1, 32)), ((2, 300, 7), (2, 1, 1), (300, 7))],
 )
 def test_ragged_blocks_and_stacked_experts_in_small_pieces(saved, port, tmp_path, monkeypatch, shape, grid, block):
-    monkeypatch.setattr(files, "PIECE", 500)
+    monkeypatch.setattr(safetensors_io, "PIECE", 500)
     random = np.random.default_rng(0)
     data = random.integers(16, 127, shape)
     data.reshape(-1)[-1] = FNUZ_240
@@ -155,7 +155,7 @@ def test_the_same_flavour_keeps_every_value(saved, port, tmp_path):
 @pytest.mark.parametrize("flavour", ["ocp", "fnuz"])
 @pytest.mark.parametrize(("weights", "block"), [("tensor", (300, 260)), ("channel", (1, 260)), ("block", (128, 128))])
 def test_bf16_is_quantised_as_the_oracle_does(saved, port, tmp_path, monkeypatch, weights, block, flavour):
-    monkeypatch.setattr(files, "PIECE", 5000)
+    monkeypatch.setattr(safetensors_io, "PIECE", 5000)
     torch.manual_seed(0)
     exact = (torch.randn(300, 260) * torch.rand(300, 1)).bfloat16()
     wide = {name: torch.randn(8, 8).bfloat16() for name in ("embed_tokens.weight", "lm_head.weight", "mlp.gate.weight")}

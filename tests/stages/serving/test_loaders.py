@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from fp8gate.conf.workload import HuggingFaceConfig
-from fp8gate.stages.models.hugging_face import load_model
-from fp8gate.stages.serving import served as served_module
+from fp8gate.stages.serving import served_model as served_module
 from fp8gate.stages.serving import variants
-from fp8gate.stages.serving.calibration import calibrate
-from fp8gate.stages.serving.checkpoint import open_checkpoint
-from fp8gate.stages.serving.scaled import find_scales
-from fp8gate.stages.serving.served import Fp8Layer, Served, Variant
+from fp8gate.stages.serving.checkpoint.activation_ranges import calibrate
+from fp8gate.stages.serving.checkpoint.find_scales import find_scales
+from fp8gate.stages.serving.checkpoint.reader import open_checkpoint
+from fp8gate.stages.serving.served_model import Fp8Layer, Served, Variant
+from fp8gate.stages.training.models.hugging_face import load_model
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")

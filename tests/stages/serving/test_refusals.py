@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fp8gate.pipelines.cli import main
-from fp8gate.stages.serving.files import Writer
+from fp8gate.stages.serving.checkpoint.safetensors_io import Writer
 
 FP8 = torch.ones(4, 4).to(torch.float8_e4m3fn)
 SOUND = {"a.weight": FP8, "a.weight_scale": torch.tensor(1.0)}

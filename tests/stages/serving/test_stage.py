@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 
 from fp8gate.pipelines.cli import main
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.serving.calibration import calibrate
-from fp8gate.stages.serving.layers import layer_costs
-from fp8gate.stages.serving.layouts import Scheme
-from fp8gate.stages.serving.served import Served, Variant
+from fp8gate.stages.serving.checkpoint.activation_ranges import calibrate
+from fp8gate.stages.serving.checkpoint.quantization_config import Scheme
+from fp8gate.stages.serving.layer_errors import layer_costs
+from fp8gate.stages.serving.served_model import Served, Variant
 from fp8gate.stages.serving.stage import evaluate, held_out_windows, judge_serving, require_servable
-from fp8gate.stages.serving.trained import WEIGHTS_FILE, save_weights
 from fp8gate.stages.serving.variants import quantise_model
-from fp8gate.stages.workload import open_workload
+from fp8gate.stages.training.kept_weights import WEIGHTS_FILE, save_weights
+from fp8gate.stages.training.workload import open_workload
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report, Status, Verdict
 

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from fp8gate.validation.files import strict
+from fp8gate.validation.atomic_files import strict
 from fp8gate.validation.findings import Finding, Report, Status
 from fp8gate.validation.report import GemmErrors, Outcome, PastFlow, render_html
 from fp8gate.validation.report.charts import Line, line_chart

@@ -1,0 +1,1 @@
+"""What this machine can run, for `fp8gate doctor`."""

@@ -1,0 +1,1 @@
+"""The functions that a worker process runs."""

@@ -1,0 +1,1 @@
+"""`serve` and `bisect`: many commits, with one flow for each."""

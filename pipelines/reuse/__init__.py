@@ -1,0 +1,1 @@
+"""Deciding when two pieces of work are the same, and keeping results for reuse."""

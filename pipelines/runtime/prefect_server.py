@@ -1,0 +1,123 @@
+"""The Prefect server that a flow reports to: the user's, or a temporary one on loopback."""
+
+import logging
+import multiprocessing
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from uuid import UUID
+
+from fp8gate.pipelines.runtime.home import first_start, switch_off_telemetry
+from fp8gate.pipelines.workers.local import detach
+from fp8gate.validation.credentials import redact
+from fp8gate.validation.errors import CannotJudge
+
+STARTUP_SECONDS = 300
+"""A first start migrates the database, which takes 15 s on an idle machine and far longer on a busy one."""
+RECORDING_SECONDS = 20
+QUIET = {
+    "PREFECT_LOGGING_LEVEL": "CRITICAL",
+    "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+}
+
+
+@contextmanager
+def prefect_server(home: Path, log: Path, address: tuple[str, int] | None = None) -> Iterator[str]:
+    """Yields the API's address at once; `connected` waits for it. Enter this before Prefect is imported.
+
+    With a host and port, the server is a whole one: it has pages, schedules and automations.
+    """
+    switch_off_telemetry()
+    for key, value in QUIET.items():
+        os.environ.setdefault(key, value)
+    if url := os.environ.get("PREFECT_API_URL"):
+        yield url
+        return
+    os.environ["PREFECT_HOME"] = str(home / "prefect")
+    (home / "prefect").mkdir(exist_ok=True)
+    try:
+        listener = socket.create_server(address or ("127.0.0.1", 0))
+    except (OSError, OverflowError) as error:
+        raise CannotJudge(f"Prefect cannot listen there ({error}); choose another --host or --port") from error
+    with listener:
+        host, port = listener.getsockname()
+        host = "127.0.0.1" if host == "0.0.0.0" else host
+        origin = f"http://{host}:{port}"
+        arguments = (listener, home, log, origin if address else None)
+        server = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
+        server.start()
+    os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), host]))
+    try:
+        yield f"{origin}/api"
+    finally:
+        # SQLite commits are atomic, and `await_records` has seen the last of them.
+        server.kill()
+        server.join()
+
+
+@contextmanager
+def connected(url: str, log: Path) -> Iterator[None]:
+    import httpx
+    from prefect import get_client
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: url}):
+        try:
+            with get_client(sync_client=True, httpx_settings={"timeout": STARTUP_SECONDS}) as client:
+                client.hello()
+        except httpx.HTTPError as error:
+            where = "check PREFECT_API_URL" if os.environ.get("PREFECT_API_URL") else f"see {log}"
+            raise CannotJudge(redact(f"the Prefect server at {url} does not answer ({error}); {where}")) from error
+        yield
+
+
+def await_records(flow_run: UUID, tasks: int) -> None:
+    """Task states reach the server as events, which are lost if the process ends first."""
+    from prefect import get_client
+    from prefect.client.schemas.filters import FlowRunFilter
+    from prefect.events.worker import EventsWorker
+
+    # This logger of Prefect's ignores its settings, and reports each slow drain.
+    logging.getLogger(EventsWorker.__name__).setLevel(logging.ERROR)
+    EventsWorker.drain_all(timeout=RECORDING_SECONDS)
+    deadline, of_flow = time.monotonic() + RECORDING_SECONDS, FlowRunFilter.model_validate({"id": {"any_": [flow_run]}})
+    with get_client(sync_client=True) as client:
+        while time.monotonic() < deadline:
+            # The server returns at most 200 at once, so only the last ones are awaited.
+            skipped = max(0, tasks - 100)
+            recorded = client.read_task_runs(flow_run_filter=of_flow, offset=skipped)
+            if sum(bool(each.state and each.state.is_final()) for each in recorded) >= tasks - skipped:
+                return
+            time.sleep(0.2)
+
+
+def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -> None:
+    """A temporary server has no `origin`."""
+    detach(log)
+    os.environ.update(PREFECT_SERVER_UI_ENABLED=str(bool(origin)), PREFECT_SERVER_LOGGING_LEVEL="ERROR")
+    # By default any web page in the user's browser could call the API.
+    os.environ.setdefault("PREFECT_SERVER_CORS_ALLOWED_ORIGINS", origin or "")
+    os.environ.setdefault("PREFECT_SERVER_UI_API_URL", "/api")
+    os.environ.setdefault("PREFECT_SERVER_UI_STATIC_DIRECTORY", str(home / "prefect" / "pages"))
+    import asyncio
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    async def serve() -> None:
+        server = uvicorn.Server(
+            uvicorn.Config(create_app(ephemeral=not origin, final=True), log_level="error", lifespan="on")
+        )
+        with first_start(home / "prefect" / "prefect.db"):
+            serving = asyncio.create_task(server.serve([listener]))
+            while not (server.started or serving.done()):
+                await asyncio.sleep(0.05)
+            if not server.started:
+                raise SystemExit(1)
+        await serving
+
+    asyncio.run(serve())

@@ -1,0 +1,273 @@
+"""MLflow: a parent run per flow, a child per arm, and the evidence that the gate reads back."""
+
+import json
+import logging
+import math
+import os
+import re
+import threading
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from filelock import FileLock
+
+from fp8gate.pipelines.runtime.home import first_start, home, make_home, switch_off_telemetry
+from fp8gate.pipelines.tracking import outbox
+from fp8gate.validation.arms import BASELINE, Arm, Request
+from fp8gate.validation.atomic_files import strict
+from fp8gate.validation.credentials import redact, redacted
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import Report, Verdict
+from fp8gate.validation.gate.evidence import Evidence
+from fp8gate.validation.report.diff import flatten
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+EXPERIMENT = "fp8gate"
+FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+"""Tells MLflow's pages that the experiment holds training runs and not traces."""
+EVIDENCE_TAG = "fp8gate.evidence"
+TREE_TAG = "fp8gate.tree"
+VERDICT_TAG = "fp8gate.verdict"
+WORKLOAD_TAG = "fp8gate.workload"
+TRIAL_TAG = "fp8gate.trial"
+PARAMETER_LENGTH = 6000
+"""MLflow's limit. The config artifact holds the whole value."""
+UNFINISHED_EVIDENCE_LENGTH = 5500
+"""MLflow cuts a tag at 8,000 characters, and the verdict needs room."""
+RETRY_SECONDS = (5, 20, 60)
+"""The waits before a flow's results are sent again. MLflow's own client retries for half a minute each time."""
+OUTAGES = {"ConnectionError", "Timeout", "RetryError", "OperationalError", "InterfaceError"}
+"""The exceptions of Python, requests and SQLAlchemy that may pass by themselves."""
+_REFUSED_IN_KEYS = re.compile(r"[^\w\-./ ]|\.(?=/|$)|(?<![^/])\.", re.ASCII)
+
+T = TypeVar("T")
+Point = tuple[str, int, float]
+
+
+class StoreAway(CannotJudge):
+    """MLflow or its database could not be reached, as opposed to refusing."""
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def store_exists() -> bool:
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or (home() / "mlflow.db").exists()
+
+
+@contextmanager
+def reaching_mlflow() -> Iterator[None]:
+    """Turn whatever MLflow or its database raises into one line without credentials."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except CannotJudge:
+        raise
+    except Exception as error:
+        cause = redact(str(error)).strip().partition("\n")[0][:300]
+        kind = StoreAway if _is_outage(error) else CannotJudge
+        raise kind(redact(f"MLflow at {tracking_uri()}: {cause}")) from None
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    return bool(OUTAGES & {each.__name__ for each in type(error).__mro__}) or _is_outage(error.__context__)
+
+
+def patiently(action: Callable[[], T], say: Callable[[str], None]) -> T:
+    """Do something with MLflow, and again after each of `RETRY_SECONDS` while it is away."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return action()
+        except StoreAway as error:
+            say(f"Note: {error}; trying again in {seconds} s")
+            time.sleep(seconds)
+    return action()
+
+
+def open_client() -> "MlflowClient":
+    switch_off_telemetry()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    with reaching_mlflow():
+        from mlflow import MlflowClient
+    database, own = make_home() / "mlflow.db", not os.environ.get("MLFLOW_TRACKING_URI")
+    with reaching_mlflow(), first_start(database) if own else FileLock(database.with_suffix(".lock")):
+        for library in ("mlflow", "alembic", "urllib3"):
+            logging.getLogger(library).setLevel(logging.CRITICAL)
+        client = MlflowClient(tracking_uri())
+        if client.get_experiment_by_name(EXPERIMENT) is None:
+            # A server keeps artifacts itself. With a bare database they would land in the working directory.
+            on_server = tracking_uri().startswith(("http", "databricks"))
+            try:
+                client.create_experiment(
+                    EXPERIMENT, None if on_server else (home() / "artifacts").as_uri(), FOR_TRAINING
+                )
+            except Exception:
+                # A flow with another home may have made it first.
+                if client.get_experiment_by_name(EXPERIMENT) is None:
+                    raise
+    return client
+
+
+def experiment_id(client: "MlflowClient") -> str:
+    experiment = client.get_experiment_by_name(EXPERIMENT)
+    assert experiment
+    return str(experiment.experiment_id)
+
+
+def as_tag(value: Mapping[str, Any]) -> str:
+    text = json.dumps(strict(value), ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="replace").decode()
+
+
+class Tracker:
+    """One flow's runs. The parent holds no verdict until `finish`, so an unfinished flow is never evidence.
+
+    Training goes on while MLflow is away, and `finish` sends what it missed.
+    """
+
+    def __init__(self, evidence: Evidence, settings: Mapping[str, Any]) -> None:
+        self.client, self.evidence = open_client(), evidence
+        self._one_writer = threading.Lock()
+        self._children: dict[Request, str] = {}
+        self._last_sent: dict[Request, dict[str, int]] = defaultdict(dict)
+        self._unsent: list[Arm] = []
+        self._away = False
+        # With one timestamp, MLflow stores a point once however often it is sent.
+        self._started = int(1000 * time.time())
+        self._name = f"{evidence.profile} {(evidence.commit or 'no-commit')[:10]}{' dirty' * evidence.dirty}"
+        self._tags = {"fp8gate.profile": evidence.profile, "fp8gate.dirty": str(evidence.dirty).lower()}
+        self._tags |= {"mlflow.source.git.commit": evidence.commit} if evidence.commit else {}
+        if len(record := as_tag(evidence.to_json())) > UNFINISHED_EVIDENCE_LENGTH:
+            raise CannotJudge(f"MLflow cannot record {len(evidence.seeds)} seeds this large; use smaller numbers")
+        keys = {TREE_TAG: evidence.tree, WORKLOAD_TAG: evidence.workload, TRIAL_TAG: evidence.trials.get(BASELINE)}
+        tags = {EVIDENCE_TAG: record} | {key: value for key, value in keys.items() if value}
+        described = {"versions": evidence.versions, "hardware": evidence.hardware, "data_digest": evidence.data_digest}
+        for run_id in outbox.waiting():
+            # It may belong to another store.
+            with suppress(CannotJudge), reaching_mlflow():
+                if failure := outbox.held(run_id):
+                    self._conclude(run_id, failure, Verdict.FAIL)
+        with reaching_mlflow():
+            self.experiment = experiment_id(self.client)
+            self.run_id = self._create(self._name, tags)
+            self._log(self.run_id, parameters={**settings, **described})
+            self.client.log_dict(self.run_id, strict(redacted(settings)), "config.yaml")
+
+    def log_rows(self, request: Request, rows: Iterable[tuple[int, Mapping[str, float]]]) -> None:
+        """Metrics of an arm that is still training, by step."""
+        with self._if_there() as there:
+            if there:
+                self._send(request, [(name, step, value) for step, row in rows for name, value in row.items()])
+
+    def log_arm(self, arm: Arm) -> None:
+        """Every arm has the same metric names, so MLflow's compare view overlays them."""
+        with self._if_there() as there:
+            self._unsent.append(arm)
+            if there:
+                self._send_arms()
+
+    def finish(self, report: Report) -> None:
+        """A failure is recorded first, so that it stands even if the rest cannot be written, and a pass last."""
+        measured = [each for each in report.findings if each.value is not None]
+        points = [(f"{each.subject}/{each.stage}/{each.check}", 0, each.value or 0.0) for each in measured]
+        points += [
+            (f"{each.subject}/{each.stage}/{each.check}/{key}", 0, float(value))
+            for each in report.findings
+            for key, value in each.details.items()
+            if isinstance(value, float)
+        ]
+        concluded = as_tag(self.evidence.concluded(report).to_json())
+        with self._one_writer, reaching_mlflow():
+            if report.verdict is Verdict.FAIL:
+                outbox.keep(self.run_id, concluded)
+                self._conclude(self.run_id, concluded, report.verdict)
+            self._send_arms()
+            self._log(self.run_id, points)
+            self.client.log_dict(self.run_id, strict(report.to_json()), "report.json")
+            # MLflow's list of runs shows a green tick for every finished run, whatever its verdict.
+            self.client.update_run(self.run_id, name=f"{report.verdict.upper()} {self._name}")
+            self.client.set_terminated(self.run_id, "FAILED" if report.verdict is Verdict.ERROR else "FINISHED")
+            self._stop_children()
+            self._conclude(self.run_id, concluded, report.verdict)
+
+    def log_files(self, folder: Path) -> None:
+        with reaching_mlflow():
+            self.client.log_artifacts(self.run_id, str(folder))
+
+    def abandon(self) -> None:
+        if not self._away:
+            with reaching_mlflow():
+                self.client.set_terminated(self.run_id, "KILLED")
+                self._stop_children()
+
+    @contextmanager
+    def _if_there(self) -> Iterator[bool]:
+        """After one error nothing is tried until `finish`, which raises it: each try would keep a worker idle."""
+        with self._one_writer:
+            try:
+                with reaching_mlflow():
+                    yield not self._away
+            except CannotJudge:
+                self._away = True
+
+    def _conclude(self, run_id: str, evidence: str, verdict: Verdict) -> None:
+        from mlflow.entities import RunTag
+
+        self.client.log_batch(run_id, tags=[RunTag(EVIDENCE_TAG, evidence), RunTag(VERDICT_TAG, str(verdict))])
+        outbox.drop(run_id)
+
+    def _send_arms(self) -> None:
+        while self._unsent:
+            arm = self._unsent[0]
+            described = {key: value for key, value in arm.manifest.items() if key not in ("inputs", "request", "rows")}
+            points = [
+                (name, int(step), float(value))
+                for name, curve in arm.curves.items()
+                for step, value in zip(curve.steps, curve.values, strict=True)
+            ]
+            self._send(arm.request, points, asdict(arm.request) | described)
+            self.client.set_terminated(self._children[arm.request])
+            del self._unsent[0], self._children[arm.request], self._last_sent[arm.request]
+
+    def _send(self, request: Request, points: Iterable[Point], parameters: Mapping[str, Any] | None = None) -> None:
+        if request not in self._children:
+            self._children[request] = self._create(str(request), {"mlflow.parentRunId": self.run_id})
+        last = self._last_sent[request]
+        new = sorted((point for point in points if point[1] > last.get(point[0], -1)), key=lambda point: point[1])
+        self._log(self._children[request], new, parameters)
+        last.update(point[:2] for point in new)
+
+    def _stop_children(self) -> None:
+        """Those whose arms never finished."""
+        for run in list(self._children.values()):
+            self.client.set_terminated(run, "KILLED")
+
+    def _create(self, name: str, tags: Mapping[str, str]) -> str:
+        return str(self.client.create_run(self.experiment, tags=self._tags | dict(tags), run_name=name).info.run_id)
+
+    def _log(self, run: str, points: Iterable[Point] = (), parameters: Mapping[str, Any] | None = None) -> None:
+        from mlflow.entities import Metric, Param
+
+        # MLflow would read infinity back as the largest float.
+        metrics = [
+            Metric(metric_key(name), value if math.isfinite(value) else math.nan, self._started, step)
+            for name, step, value in points
+        ]
+        flat = {metric_key(key): redact(str(value))[:PARAMETER_LENGTH] for key, value in flatten(parameters or {})}
+        self.client.log_batch(run, metrics=metrics, params=[Param(key, value) for key, value in flat.items()])
+
+
+def metric_key(name: str) -> str:
+    return _REFUSED_IN_KEYS.sub("_", name)[:250]

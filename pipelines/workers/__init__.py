@@ -1,0 +1,1 @@
+"""Where a job runs: in local processes or on a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Checks of a cast, a GEMM or a layer by itself."""

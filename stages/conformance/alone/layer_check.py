@@ -1,0 +1,147 @@
+"""What a layer computed at each step, against the recipe's definition."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8gate.kernels.blocks import amax
+from fp8gate.kernels.bounds import measure
+from fp8gate.kernels.quantise import Quantised
+from fp8gate.kernels.recipes import ROLES
+from fp8gate.stages.conformance import definition
+from fp8gate.stages.conformance.alone.cast_check import LOST_INFINITY
+from fp8gate.stages.conformance.alone.layer_runner import Pass, drive
+from fp8gate.stages.conformance.alone.layer_script import ACTIONS, History, LayerCase, Scales, Step
+from fp8gate.stages.conformance.alone.subjects import LayerSubject, Subject
+from fp8gate.stages.conformance.case_results import Outcome, failure, of_agreement
+from fp8gate.validation.findings import Status
+
+CLAIMS = {
+    "fprop": "fprop is within its bound, element by element",
+    "dgrad": "dgrad is within its bound, element by element",
+    "wgrad": "wgrad is within its bound, element by element",
+    "life": "The layer conforms across updates, evaluation, recompute, accumulation and resume",
+    "repeats": "Every repeated call conforms",
+    "non-finite": "NaN and infinity stay visible",
+    "inputs": "Inputs are left unchanged",
+}
+OPERANDS = {
+    "fprop": (("input", False), ("weight", False)),
+    "dgrad": (("gradient", False), ("weight", True)),
+    "wgrad": (("gradient", True), ("input", True)),
+}
+"""Each GEMM's two roles, and whether its K runs down that tensor's rows."""
+
+
+def run_layer(subject: LayerSubject, case: LayerCase) -> Iterator[list[Outcome]]:
+    """The outcomes of each step."""
+    return judge_passes(subject, case, drive(subject, case))
+
+
+def judge_passes(subject: LayerSubject, case: LayerCase, passes: Iterable[Pass]) -> Iterator[list[Outcome]]:
+    history = History(subject.recipe)
+    judged: dict[tuple[Step, Scales], tuple[Pass, list[Outcome]]] = {}
+    for run in passes:
+        where, choices, outcomes = _where(case, run), history.choices(), []
+        earlier = judged.get((run.step, choices[0]))
+        if earlier and all(_same(result, earlier[0].results.get(gemm)) for gemm, result in run.results.items()):
+            outcomes = earlier[1]
+        elif run.step.action != "unchecked":
+            attempts = (_judge(subject, case, run, scales, where) for scales in choices)
+            outcomes = next(attempts)
+            if failure(outcomes):
+                outcomes = next((other for other in attempts if not failure(other)), outcomes)
+            judged[run.step, choices[0]] = run, outcomes
+        history.record(run.step)
+        if case.check == "life" and run.step.action != "overlap" and not failure(outcomes):
+            outcomes = [*outcomes, *_judge_history(subject, case, run, history, where)]
+        if run.step.lenient and (wrong := failure(outcomes)):
+            # The layer's state may now differ from the recipe's, so later steps would only repeat this.
+            yield [replace(wrong, status=Status.WARN, message=f"{wrong.message}; do not use this layer that way")]
+            return
+        if run.overwritten:
+            message = f"The layer wrote to its {' and '.join(run.overwritten)} {where}"
+            yield [Outcome("inputs", case.name, Status.FAIL, message), *outcomes]
+        else:
+            yield [Outcome("inputs", case.name), *outcomes]
+
+
+def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: str) -> list[Outcome]:
+    tensors, outcomes = dict(zip(ROLES, run.step.tensors, strict=True)), []
+    finite = all(amax(each).isfinite() for each in tensors.values())
+    casts: dict[tuple[str, bool], Quantised] = {}
+
+    def operand(role: str, by_rows: bool) -> Quantised:
+        if (role, by_rows) not in casts:
+            rows, k = subject.recipe.block(role)
+            if by_rows and rows == k:
+                return operand(role, False).transposed()
+            x = tensors[role].T if by_rows else tensors[role]
+            casts[role, by_rows] = definition.cast(x, subject.recipe, role, scales[ROLES.index(role)])
+        return casts[role, by_rows]
+
+    for gemm, result in run.results.items():
+        check, title = case.check or gemm, f"{gemm} {where}"
+        a, b = (tensors[role].T if by_rows else tensors[role] for role, by_rows in OPERANDS[gemm])
+        if problem := malformed(result, (len(a), len(b))):
+            outcomes.append(Outcome(check, case.name, Status.FAIL, f"{title}: {problem}"))
+        elif not (a.numel() and b.numel()):
+            stale = Outcome(check, case.name, Status.FAIL, f"{title}: not zero, though there was nothing to sum")
+            outcomes.append(stale if result.count_nonzero() else Outcome(check, case.name))
+        elif finite:
+            left, right = (operand(*each) for each in OPERANDS[gemm])
+            agreement = measure(result, left, right, subject.accumulations[gemm])
+            outcomes.append(of_agreement(check, case.name, agreement, title))
+        else:
+            outcomes.append(_judge_non_finite(result.cpu(), a, b, Outcome(check, case.name), title))
+    return outcomes
+
+
+def _judge_non_finite(result: Tensor, a: Tensor, b: Tensor, passed: Outcome, title: str) -> Outcome:
+    """Libraries differ in what else a non-finite value spoils, but it must reach every sum that it is part of."""
+    for spoils, status, text in (
+        (Tensor.isnan, Status.FAIL, "a NaN was hidden, so a broken run would look healthy"),
+        (Tensor.isinf, Status.WARN, f"an infinity was saturated; {LOST_INFINITY}"),
+    ):
+        if ((spoils(a).any(1)[:, None] | spoils(b).any(1)) & result.isfinite()).any():
+            return replace(passed, status=status, message=f"{title}: {text}")
+    return passed
+
+
+def _judge_history(
+    subject: LayerSubject, case: LayerCase, run: Pass, history: History, where: str
+) -> Iterator[Outcome]:
+    """A history that can be seen must hold each amax once. Libraries differ on zeros and on the oldest slot."""
+    for role, state in subject.delayed_state(run.layer).items():
+        kept = [each for each in state.history.tolist() if each]
+        seen = [each for each in history.amaxes[ROLES.index(role)] if each]
+        if kept != seen and not (len(seen) == subject.recipe.history and kept == seen[1:]):
+            message = f"The {role} history {where} holds {_amaxes(kept)}, not {_amaxes(seen)}"
+            yield Outcome("life", case.name, Status.FAIL, message)
+
+
+def _amaxes(history: list[float]) -> str:
+    return f"{len(history)} amaxes ending in [{', '.join(f'{each:.4g}' for each in history[-3:])}]"
+
+
+def malformed(result: Any, shape: tuple[int, int]) -> str | None:
+    if isinstance(result, Tensor) and result.is_floating_point() and result.shape == shape:
+        return None
+    gave = f"{result.dtype} {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+    return f"gave {gave} where a float tensor {list(shape)} was due"
+
+
+def _same(result: Any, earlier: Any) -> bool:
+    return isinstance(result, Tensor) and isinstance(earlier, Tensor) and torch.equal(result, earlier)
+
+
+def _where(case: LayerCase, run: Pass) -> str:
+    tokens, inputs, outputs = run.step.shape
+    where = f'in "{case.name}" ({tokens} tokens, {inputs} to {outputs})'
+    if not case.check:
+        return where
+    how = " ".join(each for each in (ACTIONS[run.step.action], run.step.note) if each)
+    return f"{where} at step {run.number}" + (f", {how}" if how else "")

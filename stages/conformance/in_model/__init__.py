@@ -1,0 +1,1 @@
+"""Checks of a backend inside the real model."""

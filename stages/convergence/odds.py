@@ -1,0 +1,110 @@
+"""What a few pairs say of a workload: the odds of a pass, what one costs, and whether damage would be noticed."""
+
+import math
+from collections.abc import Sequence
+
+from fp8gate.conf.schema import ParityConfig
+from fp8gate.stages.convergence.stage import EVALUATIONS, Pair, device_hours, judge_convergence
+from fp8gate.validation.findings import Finding, Status, failed, first_worst
+from fp8gate.validation.rules import parity
+
+STAGE = "calibration"
+GOOD_ODDS = 0.9
+SD_CONFIDENCE = 0.9
+"""One-sided. An SD from five pairs is so rough that the true one may be twice as large."""
+MOST_PAIRS = 1000
+
+
+def judge_odds(pairs: Sequence[Pair], settings: ParityConfig) -> list[Finding]:
+    """A pass needs every evaluation to pass, so the odds are those of the one that stands worst."""
+    subject, margin = pairs[0].candidate.request.precision, settings.margin
+    looks = [look for look in settings.planned_looks if look > 1]
+    estimates = [
+        parity.paired([each.gap(name) for each in pairs]) for name, _ in EVALUATIONS.values() if pairs[0].has(name)
+    ]
+    noise = max(estimates, key=lambda each: each.upper)
+    sd, largest_sd, gap = noise.sd, _largest_sd(noise), max(noise.mean, 0.0)
+
+    def odds(sd: float, gap: float) -> float:
+        return parity.odds_of_passing(sd, margin, looks, gap) if looks else 0.0
+
+    chance, hours = odds(sd, gap), device_hours(pairs)
+    measured = f"over {len(pairs)} pairs the gap is {noise}, with an SD of {sd:.3f} (at most {largest_sd:.3f})"
+    outlook = (
+        f"at a margin of {margin:g}% and up to {settings.planned_looks[-1]} pairs, a healthy candidate passes "
+        f"{_percent(odds(sd, 0))} of the time with no true gap, {_percent(chance)} with the gap measured, "
+        f"and {_percent(odds(largest_sd, gap))} if the SD is also at its largest"
+    )
+    needed = pairs_for_good_odds(sd, margin - gap, parity.risk_for(settings.all_looks))
+    if needed is None:
+        cost = f"no number of pairs up to {MOST_PAIRS} gives {GOOD_ODDS:.0%} odds: the gap is at the margin or past it"
+    else:
+        cost = f"{needed} pairs give {GOOD_ODDS:.0%} odds, and take {needed * hours:.2g} device-hours"
+    enough = Status.PASS if chance >= GOOD_ODDS else Status.WARN
+    chances = {"no_gap": odds(sd, 0), "largest_sd": odds(largest_sd, gap)}
+    return [
+        Finding(STAGE, "noise", subject, Status.PASS, measured, sd, details={"gap": noise.mean, "largest": largest_sd}),
+        Finding(STAGE, "odds", subject, enough, outlook, chance, GOOD_ODDS, details=chances),
+        Finding(
+            STAGE,
+            "cost",
+            subject,
+            Status.PASS if needed else Status.WARN,
+            cost,
+            needed,
+            details={"hours_per_pair": hours},
+        ),
+    ]
+
+
+def pairs_for_good_odds(sd: float, room: float, risk: float) -> int | None:
+    """The fewest pairs at which one look passes with `GOOD_ODDS`, if the true gap is `room` under the margin."""
+    import numpy as np
+    from scipy import stats
+
+    if not room > 0:
+        return None
+    counts = np.arange(2, MOST_PAIRS + 1)
+    shift = np.minimum(room / max(sd, 1e-12) * np.sqrt(counts), 1e4)
+    enough = stats.nct.sf(stats.t.ppf(1 - risk, counts - 1), counts - 1, shift) >= GOOD_ODDS
+    return int(counts[enough][0]) if enough.any() else None
+
+
+def judge_control(pairs: Sequence[Pair], settings: ParityConfig) -> list[Finding]:
+    """The candidates of `pairs` are degraded. A flow must reject them; the loss alone may be too blunt to."""
+    subject, found = pairs[0].candidate.request.precision, judge_convergence(pairs, settings)
+    by_loss = first_worst(each for each in found if each.check in EVALUATIONS and each.required)
+    probes = [each for each in found if each.check not in EVALUATIONS]
+    if failed(probes):
+        status, message = Status.PASS, f"the probes reject the degraded control: {first_worst(probes).message}"
+    elif by_loss.status is Status.FAIL:
+        status, message = Status.PASS, "the loss rejects the degraded control, but the probes do not"
+    else:
+        status, message = Status.FAIL, "the degraded control is not rejected, so a pass on this workload means little"
+    how = {Status.FAIL: "rejects it", Status.INCONCLUSIVE: "would not pass it at this look"}.get(
+        by_loss.status, "would pass it"
+    )
+    sharp = Status.PASS if by_loss.status is Status.FAIL else Status.WARN
+    return [
+        Finding(STAGE, "control", subject, status, message.partition(". Replay it")[0]),
+        Finding(
+            STAGE,
+            "control_loss",
+            subject,
+            sharp,
+            f"the loss alone {how}: {by_loss.message}",
+            by_loss.value,
+            settings.margin,
+        ),
+    ]
+
+
+def _largest_sd(estimate: parity.Estimate) -> float:
+    from scipy.special import chdtri
+
+    return estimate.sd * math.sqrt(estimate.freedom / float(chdtri(estimate.freedom, SD_CONFIDENCE)))
+
+
+def _percent(odds: float) -> str:
+    """A simulation cannot show certainty."""
+    return "over 99%" if odds > 0.99 else f"{odds:.0%}"

@@ -1,0 +1,74 @@
+"""What fp8gate's own loop guarantees by construction must be checked of another trainer's arms."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fp8gate.stages.convergence.stage import Pair
+from fp8gate.validation.arms import TRAIN_LOSS, Arm
+from fp8gate.validation.findings import Finding, Status
+
+UNSEEN = (
+    "the trainer does not call fp8gate.attach, so nothing shows which layers ran in FP8, whether their GEMMs are "
+    "right, or that the runs came from this tree"
+)
+SHARED = ("config", "tokens", "topology", "hardware", "versions")
+"""What the two arms of a pair must have in common."""
+
+
+def judge_conformance(candidate: Arm) -> list[Finding]:
+    """The kernels are the trainer's own, so they are checked inside it, in the first candidate."""
+    if not candidate.manifest["attached"]:
+        message = f"{UNSEEN}; add it, or judge curves and speed alone with stages=[convergence,stability,throughput]"
+        return [Finding("conformance", "layers", candidate.request.precision, Status.SKIPPED, message)]
+    return [replace(each, stage="conformance") for each in candidate.findings]
+
+
+def judge_arms(pairs: Sequence[Pair]) -> list[Finding]:
+    subject = pairs[0].candidate.request.precision
+    checks = {"attestation": _attestation(pairs), "pairing": _pairing(pairs)}
+    return [Finding("convergence", check, subject, *outcome) for check, outcome in checks.items()]
+
+
+def _attestation(pairs: Sequence[Pair]) -> tuple[Status, str]:
+    for arm in (each for pair in pairs for each in (pair.candidate, pair.baseline)):
+        if not arm.manifest["attached"]:
+            return Status.WARN, f"unattested: {UNSEEN}"
+        if not arm.manifest["attested"]:
+            cure = "commit it, install it, or name its folder in engine.inputs"
+            return Status.WARN, f"unattested: in {arm.request}, {arm.manifest['foreign'][0]}; {cure}"
+    return Status.PASS, f"attach saw all {2 * len(pairs)} arms run this tree's code"
+
+
+def _pairing(pairs: Sequence[Pair]) -> tuple[Status, str]:
+    for pair in pairs:
+        candidate, baseline = pair.candidate, pair.baseline
+        if _same_losses(candidate, baseline):
+            return Status.FAIL, f"the trainer ignores the FP8 flag: {candidate.request} has its baseline's every loss"
+        for key in SHARED:
+            if (ours := candidate.manifest.get(key)) != (theirs := baseline.manifest.get(key)):
+                if isinstance(ours, dict) and isinstance(theirs, dict):
+                    key = next(each for each in (*ours, *theirs) if ours.get(each) != theirs.get(each))
+                    ours, theirs = ours.get(key), theirs.get(key)
+                differs = f"{candidate.request} has {key} {ours}, and its baseline {theirs}"
+                return Status.INCONCLUSIVE, f"{differs}; the arms must differ in precision only"
+    for one, other in itertools.combinations((pair.baseline for pair in pairs), 2):
+        start, other_start = ([arm.manifest.get(key) for key in ("seed", "first_batch")] for arm in (one, other))
+        if _same_losses(one, other) or (start == other_start and one.manifest["attached"]):
+            seeds = f"seeds {one.request.seed} and {other.request.seed}"
+            return (
+                Status.INCONCLUSIVE,
+                f"{seeds} give the same run, which hides the noise; use {{seed}}",
+            )
+    if any(pair.candidate.manifest.get("first_batch") != pair.baseline.manifest.get("first_batch") for pair in pairs):
+        return (
+            Status.WARN,
+            "the arms of a pair start on different batches, which adds noise",
+        )
+    return Status.PASS, "the seeds give different runs, and no difference but precision was seen within a pair"
+
+
+def _same_losses(one: Arm, other: Arm) -> bool:
+    return bool(np.array_equal(one.curves[TRAIN_LOSS].values, other.curves[TRAIN_LOSS].values))

@@ -1,0 +1,1 @@
+"""Reading, converting and writing checkpoints, for the serving stage and `port`."""

@@ -1,0 +1,1 @@
+"""Stage 3: spikes, divergence, long runs and the stress ladder."""

@@ -1,0 +1,1 @@
+"""Stage 4: is FP8 faster than BF16?"""

@@ -1,0 +1,1 @@
+"""Commands outside the flow: benchmarks, capacity planning and the self-test."""

@@ -1,0 +1,1 @@
+"""`fp8gate bench gemm`."""

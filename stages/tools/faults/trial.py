@@ -1,0 +1,122 @@
+"""One self-test trial: the checks that users get, on a healthy or a faulty set-up."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fp8gate.conf.schema import Config
+from fp8gate.kernels.backends import Backend
+from fp8gate.kernels.recipes import Recipe
+from fp8gate.stages.tools.faults.catalogue import Check, Fault
+from fp8gate.stages.training.arm import train_arm
+from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.probes.gemm_check import error_and_gain
+from fp8gate.stages.training.trainer import Trainer
+from fp8gate.validation.arms import HELD_OUT_LOSS
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import Finding, Status
+
+USUAL_DECIBELS = {"e4m3": 25.0, "e5m2": 20.0}
+"""The least signal-to-noise ratio against BF16 that kernel test suites ask for; healthy E5M2 cannot reach 25."""
+USUAL_LOSS_PERCENT = 5.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    alarm: Finding | None
+    """The first finding that would keep a flow from passing."""
+    seconds: float
+    """Until the alarm, or of all the checks."""
+    decibel_rule: bool | None = None
+    """Whether the rule raised an alarm; None if it was not tried."""
+    loss_rule: bool | None = None
+
+
+class FaultyPlan(Plan):
+    def __init__(self, config: Config, fault: Fault) -> None:
+        self.fault = fault
+        super().__init__(config)
+
+    def backend(self, recipe: Recipe) -> Backend:
+        part = self.fault.part
+        return part(recipe, self.device) if part and issubclass(part, Backend) else super().backend(recipe)
+
+    def trainer(self, config: Config, *, seed: int, backend: Backend | None) -> Trainer:
+        if self.fault.part and issubclass(self.fault.part, Trainer) and (backend is None) == self.fault.in_baseline:
+            return self.fault.part(config, self.workload, self.device, seed=seed, backend=backend)
+        return super().trainer(config, seed=seed, backend=backend)
+
+
+_baselines: dict[object, tuple[float, list[Finding]]] = {}
+
+
+def run_trial(config: Config, fault: Fault | None, seed: int) -> Trial:
+    """`config` names one recipe. Training goes on after an alarm, so that the two usual rules can be tried."""
+    started, (recipe,) = time.perf_counter(), config.recipes
+    try:
+        plan = FaultyPlan(config, fault) if fault else Plan(config)
+    except CannotJudge as error:
+        if fault is None:
+            raise
+        return Trial(Finding("set-up", "backend", recipe, Status.FAIL, str(error)), time.perf_counter() - started)
+    alarm = _first_alarm(plan.check_conformance(recipe, seed))
+    seconds = time.perf_counter() - started
+    loss, findings = _arm(plan, seed, plan.backends[recipe])
+    key = (config.train, config.model, config.data, seed, fault if fault and fault.in_baseline else None)
+    if key not in _baselines:
+        _baselines[key] = _arm(plan, seed, None)
+    baseline_loss, baseline_findings = _baselines[key]
+    if alarm is None:
+        alarm, seconds = _first_alarm(findings + baseline_findings), time.perf_counter() - started
+    off = not 100 * abs(loss / baseline_loss - 1) <= USUAL_LOSS_PERCENT
+    return Trial(alarm, seconds, _breaks_decibel_rule(plan.backends[recipe], seed), off)
+
+
+def run_check(config: Config, check: Check, seed: int) -> Trial:
+    """The usual rules know nothing of ranks, and are not tried."""
+    started = time.perf_counter()
+    findings = check(config, seed)
+    if not findings:
+        raise CannotJudge("nothing was checked")
+    return Trial(_first_alarm(findings), time.perf_counter() - started)
+
+
+def _first_alarm(findings: list[Finding]) -> Finding | None:
+    open_ = [each for each in findings if each.required and each.status in (Status.INCONCLUSIVE, Status.SKIPPED)]
+    return next(iter([each for each in findings if each.status is Status.FAIL] + open_), None)
+
+
+def _arm(plan: Plan, seed: int, backend: Backend | None) -> tuple[float, list[Finding]]:
+    """The final held-out loss, which is NaN if the arm broke down, and what its probes found."""
+    rows: dict[int, dict[str, float]] = defaultdict(dict)
+
+    def sink(step: int, metrics: Mapping[str, float]) -> None:
+        rows[step].update(metrics)
+
+    with plan.trainer(plan.config, seed=seed, backend=backend) as trainer:
+        _, findings = train_arm(trainer, sink)
+    return rows[plan.config.train.steps].get(HELD_OUT_LOSS, math.nan), findings
+
+
+def _breaks_decibel_rule(backend: Backend, seed: int, size: int = 512) -> bool:
+    """One layer's three results on normal inputs, on its second step, against those of unquantised operands."""
+    random, device = torch.Generator().manual_seed(seed), backend.device
+    x, weight, dy = (torch.randn(size, size, generator=random).bfloat16().float().to(device) for _ in range(3))
+    master = nn.Linear(size, size, bias=False, device=device)
+    master.weight.data, x = weight, x.requires_grad_()
+    layer = backend.linear(master)
+    for _ in range(2):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"), backend.autocast():
+            y = layer(x)
+        dx, dweight = torch.autograd.grad(y, (x, master.weight), dy.to(y.dtype))
+    backend.close()
+    forward, backward = (
+        USUAL_DECIBELS[each] for each in (backend.recipe.forward_format, backend.recipe.gradient_format)
+    )
+    results = ((y, x @ weight.T, forward), (dx, dy @ weight, backward), (dweight, dy.T @ x, backward))
+    return not all(error_and_gain(got.detach(), exact.detach())[0] <= 10 ** (-db / 20) for got, exact, db in results)

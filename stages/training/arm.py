@@ -1,0 +1,193 @@
+"""Training one arm, with probes and evaluations along the way."""
+
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8gate.kernels.backends import BACKENDS, Backend
+from fp8gate.stages.conformance.alone.suites import save_layer
+from fp8gate.stages.training.linear_layers import bias_of
+from fp8gate.stages.training.probes.flops import flop_shares
+from fp8gate.stages.training.probes.inspector import Inspector, Problem, Watched
+from fp8gate.stages.training.probes.routing import RoutingWatch
+from fp8gate.stages.training.trainer import Trainer, Watcher
+from fp8gate.validation.arms import BASELINE, HELD_OUT, HELD_OUT_LOSS, IN_BF16, TRAIN_LOSS
+from fp8gate.validation.findings import Finding
+
+Sink = Callable[[int, Mapping[str, float]], None]
+"""Takes a step, counted from 1, and its metrics. Step 0 is the untrained model."""
+STEPS_PER_REPORT = 10
+"""Reading a loss makes the host wait for the device, so several are read at once."""
+
+
+class Escort:
+    """Accompanies an arm's loop. This one does nothing; a long run's resumes, watches and stops it."""
+
+    def begin(self, probes: "Probes", sink: Sink) -> Sink:
+        """Before the first step. Returns the sink for the loop to use."""
+        return sink
+
+    def watch(self, step: int) -> Watcher:
+        return nullcontext
+
+    def pauses_after(self, step: int) -> bool:
+        return False
+
+    def goes_on(self) -> bool:
+        """Called at each pause, when the sink has had every step so far."""
+        return True
+
+    def finish(self, manifest: dict[str, Any], findings: list[Finding]) -> tuple[dict[str, Any], list[Finding]]:
+        return manifest, findings
+
+
+def train_arm(
+    trainer: Trainer, sink: Sink, evidence: Path | None = None, escort: Escort | None = None
+) -> tuple[dict[str, Any], list[Finding]]:
+    """Train to the end, or until the loss is not finite. Returns the manifest and the probes' findings."""
+    train, started, escort = trainer.config.train, time.perf_counter(), escort or Escort()
+    probes = Probes(trainer, evidence)
+    evaluations = {round(train.steps * (index + 1) / train.evaluations) for index in range(train.evaluations)}
+    sink = escort.begin(probes, sink)
+    if not trainer.steps_done:
+        sink(0, evaluate(trainer))
+    unread: dict[int, dict[str, Tensor]] = {}
+    for step in range(trainer.steps_done + 1, train.steps + 1):
+        watcher = escort.watch(step)
+        unread[step] = probes.step(sink, watcher) if probes.is_due(step) else trainer.step(watcher)
+        if step % STEPS_PER_REPORT and step not in evaluations and not escort.pauses_after(step):
+            continue
+        finite = _report(unread, sink)
+        if finite and step in evaluations:
+            sink(step, evaluate(trainer))
+        if not (escort.goes_on() and finite):
+            break
+    with trainer.whole():
+        parameters = sum(each.numel() for each in trainer.model.parameters())
+    backend = trainer.backend
+    manifest = {
+        "backend": backend.label if backend else None,
+        "emulated": backend.emulated if backend else None,
+        "recipe": vars(backend.recipe) if backend else None,
+        "steps_done": trainer.steps_done,
+        "bf16_steps": train.bf16_steps if backend else trainer.steps_done,
+        "tokens": trainer.steps_done * trainer.workload.tokens_per_step,
+        "parameters": parameters,
+        "fp8_share": probes.fp8_share,
+        "seconds": time.perf_counter() - started,
+        "probe_seconds": probes.seconds,
+    }
+    return escort.finish(manifest, probes.findings("convergence"))
+
+
+def evaluate(trainer: Trainer) -> dict[str, float]:
+    """FP8's own evaluation can hide damage that the same weights show in BF16, so a candidate gets both."""
+
+    routing = RoutingWatch(trainer.model)
+
+    def measure() -> dict[str, float]:
+        with routing.watching():
+            loss = trainer.evaluate()
+        names = trainer.workload.metrics if trainer.steps_done == trainer.config.train.steps else ()
+        return {HELD_OUT_LOSS: loss} | {HELD_OUT + name: trainer.measure(name) for name in names}
+
+    own = in_bf16 = measure()
+    if trainer.precision.active:
+        with trainer.precision.in_bf16():
+            in_bf16 = measure()
+    return own | {name + IN_BF16: value for name, value in in_bf16.items()} | routing.of_evaluation()
+
+
+def _report(unread: dict[int, dict[str, Tensor]], sink: Sink) -> bool:
+    """Send and forget the steps' metrics. False if a loss is not finite."""
+    rows = {step: {name: float(value) for name, value in metrics.items()} for step, metrics in unread.items()}
+    unread.clear()
+    for step, row in rows.items():
+        sink(step, row)
+    return all(math.isfinite(row[TRAIN_LOSS]) for row in rows.values())
+
+
+class Probes:
+    """Takes a trainer's steps under an inspector's eye."""
+
+    def __init__(self, trainer: Trainer, evidence: Path | None = None) -> None:
+        self.trainer = trainer
+        self.seconds = 0.0
+        """Spent in watched steps, the steps themselves included."""
+        layout, backend = trainer.precision.layout, trainer.backend
+        uses = Counter(id(each) for _, each in trainer.model.named_parameters(remove_duplicate=False))
+        with trainer.whole():
+            fp8, self.left_out = layout.select(trainer.config.layers, backend.multiple) if backend else ([], {})
+            layers = {
+                name: Watched(
+                    master.get_parameter("weight"),
+                    bias_of(master),
+                    fp8=name in fp8,
+                    shared=uses[id(master.weight)] > 1,
+                    rounded=name not in layout.own or trainer.device.type != "cpu",
+                )
+                for name, master in layout.masters.items()
+            }
+        save = (
+            functools.partial(save_layer, evidence, backend)
+            if evidence and backend and backend.name in BACKENDS
+            else None
+        )
+        self.inspector = Inspector(trainer.model, layers, trainer.backend, save)
+
+    def is_due(self, step: int) -> bool:
+        train = self.trainer.config.train
+        regular = step % self.trainer.config.probes.interval == 0 and step > train.bf16_steps
+        return regular or step in (train.bf16_steps + 1, train.steps)
+
+    def step(self, sink: Sink, also: Watcher = nullcontext) -> dict[str, Tensor]:
+        trainer = self.trainer
+
+        @contextmanager
+        def watcher() -> Iterator[None]:
+            with self.inspector.watch(trainer.steps_done + 1, sink), also():
+                yield
+
+        if trainer.backend and trainer.switch_is_due:
+            with trainer.whole():
+                self._switch(trainer.backend)
+        if trainer.device.type == "cuda":
+            torch.cuda.synchronize(trainer.device)
+        started = time.perf_counter()
+        metrics = trainer.step(watcher)
+        self.seconds += time.perf_counter() - started
+        return metrics
+
+    def _switch(self, backend: Backend) -> None:
+        before = {name: layer.weight.detach().clone() for name, layer in self.inspector.layers.items()}
+        self.trainer.switch(backend)
+        for name, layer in self.inspector.layers.items():
+            if not torch.allclose(layer.weight, before[name], rtol=0, atol=0, equal_nan=True):
+                change = float((layer.weight.detach() - before[name]).norm() / before[name].norm())
+                text = f"the switch to FP8 changed the master weights by {change:.2%}"
+                self.inspector.problems["masters"].append(Problem(self.trainer.steps_done + 1, name, "weight", text))
+
+    @functools.cached_property
+    def fp8_share(self) -> float:
+        """Of the GEMM FLOPs. Read it when the training is over."""
+        trainer = self.trainer
+        in_fp8 = set().union(*trainer.of_all_ranks(self.inspector.ran_in_fp8()))
+        if not in_fp8:
+            return 0.0
+        with trainer.whole(), trainer.precision.in_bf16(), trainer.evaluating():
+            shares = flop_shares(trainer.precision.bf16, lambda: trainer.loss(trainer.micro_batches()[0]))
+        return sum(share for name, share in shares.items() if name in in_fp8)
+
+    def findings(self, stage: str, *, final: bool = True) -> list[Finding]:
+        """Only the final ones give the share of FLOPs in FP8."""
+        backend = self.trainer.backend
+        subject, share = backend.recipe.name if backend else BASELINE, self.fp8_share if final else 0.0
+        return self.trainer.pooled(self.inspector.findings(stage, subject, share, self.left_out))

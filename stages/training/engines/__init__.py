@@ -1,0 +1,1 @@
+"""What trains an arm: one process, DeepSpeed, or the command of the user."""

@@ -1,0 +1,138 @@
+"""Running the user's trainer for one arm, and turning what it leaves into the arm's metrics, manifest and findings."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from fp8gate.conf.command import CommandConfig
+from fp8gate.conf.schema import Config
+from fp8gate.stages.training.engines.command.arguments import command_line, filled, values_for
+from fp8gate.stages.training.engines.command.curves import read_curves
+from fp8gate.stages.training.engines.command.run_program import ending_of, run_command
+from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, TRAIN_LOSS, Request, worst_of_each
+from fp8gate.validation.attestation import FOLDER, ORDER, OUTPUT_VARIABLE, Order, Record, read_records, write_order
+from fp8gate.validation.credentials import scrubbed
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import Finding, Status
+
+LOWEST_IS_WORST = ("/gain", "/scale")
+
+
+def order_for(
+    config: Config, engine: CommandConfig, request: Request, tree: str | None, sources: dict[str, str]
+) -> Order:
+    candidate = request.precision != BASELINE
+    return Order(
+        precision=request.precision,
+        recipe=asdict(config.recipe[request.precision]) if candidate else None,
+        steps=request.steps,
+        bf16_steps=replace(config.train, steps=request.steps).bf16_steps if engine.has_warmup else 0,
+        interval=config.probes.interval,
+        include=list(config.layers.include),
+        exclude=list(config.layers.exclude),
+        tree=tree,
+        sources=sources,
+    )
+
+
+def run_arm(
+    engine: CommandConfig,
+    request: Request,
+    order: Order,
+    output: Path,
+    sink: Callable[[int, Mapping[str, float]], None],
+) -> tuple[dict[str, Any], list[Finding]]:
+    """`output` is an empty folder. The command runs in the working directory."""
+    write_order(output, order)
+    values, console = values_for(engine, request, order.bf16_steps, output), output / FOLDER / "console.log"
+    started, environment = time.perf_counter(), os.environ | {OUTPUT_VARIABLE: str(output)}
+    arguments = command_line(engine, values)
+    with scrubbed(console):
+        run_command(arguments, directory=Path.cwd(), environment=environment, log=console, seconds=engine.seconds)
+        seconds = time.perf_counter() - started
+        try:
+            log = Path(filled(engine.log, values)) if engine.log else console
+            _require_fresh(log, output / FOLDER / ORDER)
+            curves, doubts = read_curves(log, engine, request)
+            records = read_records(output)
+        except CannotJudge as error:
+            raise CannotJudge(f"{error}. {ending_of(console)}") from error
+    rows = _layer_metrics(records)
+    for name, curve in curves.items():
+        for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):
+            rows[step][name] = value
+    for step in sorted(rows):
+        sink(step, rows[step])
+    held_out = curves.get(HELD_OUT_LOSS)
+    manifest = {
+        "engine": engine.kind,
+        "output": str(output),
+        "recipe": order.recipe,
+        "bf16_steps": order.bf16_steps if order.recipe else request.steps,
+        "first_loss": float((held_out if held_out and held_out.steps[0] <= 1 else curves[TRAIN_LOSS]).values[0]),
+        "seconds": seconds,
+        "devices": engine.ranks,
+        "attached": bool(records),
+        **(_attested(records) if records else {"attested": False}),
+    }
+    findings = _merged(records, manifest.get("fp8_share", 0.0))
+    if any(record.steps != request.steps for record in records):
+        seen = next(record.steps for record in records if record.steps != request.steps)
+        doubts.append(f"attach counted {seen} optimiser steps, not {request.steps}")
+    if doubts:
+        findings.append(Finding("convergence", "log", request.precision, Status.INCONCLUSIVE, "; ".join(doubts)))
+    return manifest, findings
+
+
+def _require_fresh(log: Path, order: Path) -> None:
+    """A log outside the output folder may be an earlier run's."""
+    if not log.exists():
+        raise CannotJudge(f"the trainer left no log at {log}; check engine.log")
+    if max(each.stat().st_mtime for each in (log, *log.rglob("*")) if each.exists()) < order.stat().st_mtime:
+        raise CannotJudge(f"{log} is older than this run, which did not write to it; check engine.log")
+
+
+def _attested(records: Sequence[Record]) -> dict[str, Any]:
+    first, timed = records[0], [record.step_seconds for record in records if record.step_seconds]
+    foreign = list(dict.fromkeys(each for record in records for each in record.foreign))
+    described = ("seed", "config", "config_hash", "first_batch", "topology", "hardware", "versions", "variables")
+    return {
+        "attested": not foreign,
+        "foreign": foreign[:10],
+        "tree": None if foreign else first.tree,
+        **{key: getattr(first, key) for key in described},
+        "devices": first.ranks,
+        "steps_done": first.steps,
+        # Ranks that share a batch share a model, and its tokens count once.
+        "tokens": sum({record.first_batch: record.tokens for record in records}.values()),
+        "parameters": max(record.parameters for record in records),
+        "backend": "+".join(sorted({each for record in records for each in record.backends})) or None,
+        "emulated": any(record.emulated for record in records),
+        "fp8_share": sum(record.fp8_flops for record in records) / max(sum(record.flops for record in records), 1),
+        "step_seconds": max(timed, default=None),
+        "probe_seconds": max(record.probe_seconds for record in records),
+    }
+
+
+def _merged(records: Sequence[Record], fp8_share: float) -> list[Finding]:
+    """Of each check, the worst finding over the ranks."""
+    worst = worst_of_each({f"rank {each.rank}" if len(records) > 1 else "": each.findings for each in records})
+    return [
+        replace(each, value=fp8_share) if each.check == "audit" and each.status is Status.PASS and each.value else each
+        for each in worst
+    ]
+
+
+def _layer_metrics(records: Sequence[Record]) -> dict[int, dict[str, float]]:
+    """By step, the worst of each reading over the ranks."""
+    rows: dict[int, dict[str, float]] = defaultdict(dict)
+    for stored in (row for record in records for row in record.metrics):
+        row = rows[stored["step"]]
+        for name, value in stored.items():
+            if name != "step" and value is not None:
+                row[name] = (min if name.endswith(LOWEST_IS_WORST) else max)(value, row.get(name, value))
+    return rows

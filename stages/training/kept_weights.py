@@ -1,0 +1,44 @@
+"""The weights that an arm keeps for the serving stage. The flow's own process reads this, so torch is not imported."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fp8gate.conf.workload import HuggingFaceConfig
+from fp8gate.validation.arms import BASELINE, Request
+
+if TYPE_CHECKING:
+    from fp8gate.conf.schema import Config
+
+WEIGHTS_FILE = "weights.safetensors"
+
+
+def serves_trained(config: "Config") -> bool:
+    """False for a given checkpoint, and for a pretrained model that no other stage trains."""
+    if "serving" not in config.stages or config.serving.checkpoint:
+        return False
+    pretrained = isinstance(config.model, HuggingFaceConfig) and config.model.pretrained
+    return not pretrained or not {"convergence", "stability"}.isdisjoint(config.stages)
+
+
+def served_arm(config: "Config", recipe: str) -> Request:
+    return Request(recipe, config.parity.planned_seeds[0], config.train.steps)
+
+
+def keeps_weights(config: "Config", request: Request) -> bool:
+    return serves_trained(config) and request.precision != BASELINE and request == served_arm(config, request.precision)
+
+
+def save_weights(state: Mapping[str, Any], folder: Path) -> None:
+    """`state` is the whole model's state dict, read while it runs in BF16."""
+    from torch import Tensor
+
+    from fp8gate.stages.serving.checkpoint.safetensors_io import Stored, Writer
+
+    file = folder / WEIGHTS_FILE
+    tensors = {name: each for name, each in state.items() if isinstance(each, Tensor)}
+    plan = [Stored(name, each.dtype, tuple(each.shape), file) for name, each in tensors.items()]
+    writer = Writer(plan, {file: {"format": "pt"}})
+    for name, each in tensors.items():
+        writer.append(name, each.detach().cpu())
+    writer.finish()

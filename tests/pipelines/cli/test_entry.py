@@ -1,0 +1,25 @@
+import json
+
+from fp8gate.pipelines.cli import main
+from fp8gate.pipelines.cli.commands import gate
+
+
+def test_a_crash_is_exit_code_2_and_replaces_an_earlier_pass(tmp_path, monkeypatch, capsys):
+    report = tmp_path / "report.json"
+    report.write_text('{"verdict": "pass"}')
+    monkeypatch.setattr(gate, "run", lambda args: 1 / 0)
+    assert main(["gate", "--json", str(report)]) == 2
+    assert json.loads(report.read_text())["verdict"] == "error"
+    assert capsys.readouterr().err.startswith("fp8gate: ZeroDivisionError")
+
+
+def test_the_report_never_overwrites_an_input(tmp_path, capsys):
+    log = tmp_path / "run.json"
+    log.write_text("the only copy")
+    assert main(["compare", "--baseline", "other", "--candidate", str(log), "--json", str(log)]) == 2
+    assert log.read_text() == "the only copy"
+    assert "would overwrite" in capsys.readouterr().err
+
+
+def test_no_command_and_an_unknown_one_are_refused():
+    assert main([]) == main(["launch"]) == 2

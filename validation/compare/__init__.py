@@ -1,0 +1,1 @@
+"""Judging existing logs, for `compare` and `inspect`."""

@@ -1,0 +1,74 @@
+"""Findings that `compare` and `inspect` share, and the verdict on a lone log."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fp8gate.validation.compare import choose_series
+from fp8gate.validation.curve import Curve
+from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.logs import Log
+from fp8gate.validation.logs.log import listing
+from fp8gate.validation.rules import stability
+
+RUNS_NAMED = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Inspection:
+    curve: Curve
+    findings: list[Finding]
+
+
+def inspect(log: Log, metric: str | None = None) -> Inspection:
+    """One log's stability, on the series that `compare` would judge and, unless one is named, the other loss."""
+    caveat = None
+    if metric is not None:
+        curves = [log.curve(metric)]
+    elif len(several := log.held_out_names()) > 1 and (training := log.training()):
+        curves, caveat = [training], f"there are several held-out losses, {listing(several)}; --metric picks one"
+    else:
+        choice = choose_series.choose([log], None)
+        curves, caveat = [each.whole[0] for each in (choice.judged, *choice.others)], choice.caveat
+    broken = [curve for curve in non_finite_losses(log) if curve not in curves]
+    findings = reading_findings([log], curves, log.name, blocked=Status.WARN)
+    if caveat:
+        findings.append(fallback_finding(caveat, curves[0].metric, log.name))
+    findings += merge(finding for curve in curves + broken for finding in stability.check_run(curve, log.name))
+    return Inspection(curves[0], findings)
+
+
+def non_finite_losses(log: Log) -> list[Curve]:
+    return [curve for name, curve in log.curves.items() if name in log.losses and not np.isfinite(curve.values).all()]
+
+
+def fallback_finding(caveat: str, label: str, subject: str) -> Finding:
+    return Finding("logs", "series", subject, Status.WARN, f"using the training loss, {label}: {caveat}")
+
+
+def reading_findings(logs: Sequence[Log], used: Sequence[Curve], subject: str, *, blocked: Status) -> list[Finding]:
+    """What the readers noted, once for all the runs that share a note."""
+    metrics = {None, *(curve.metric for curve in used)}
+    runs: dict[tuple[str, bool], list[str]] = {}
+    for log in logs:
+        for note in log.notes:
+            if note.series in metrics or (note.blocks and note.series in log.losses):
+                runs.setdefault((note.message, note.blocks), []).append(log.name)
+    findings = []
+    for (message, blocks), named in runs.items():
+        more = f" and {len(named) - RUNS_NAMED} more" if len(named) > RUNS_NAMED else ""
+        where = "" if named == [subject] else f"{', '.join(named[:RUNS_NAMED])}{more}: "
+        end = "; no comparison can pass on such a log" if blocks else ""
+        findings.append(Finding("logs", "reading", subject, blocked if blocks else Status.WARN, where + message + end))
+    return findings
+
+
+def merge(findings: Iterable[Finding]) -> list[Finding]:
+    """The worst finding of each check over several series. One too short to judge yields to one that is not."""
+    order = [Status.INCONCLUSIVE, Status.PASS, Status.WARN, Status.FAIL]
+    merged: dict[str, Finding] = {}
+    for finding in findings:
+        if finding.check not in merged or order.index(finding.status) > order.index(merged[finding.check].status):
+            merged[finding.check] = finding
+    return list(merged.values())

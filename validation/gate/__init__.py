@@ -1,0 +1,1 @@
+"""From recorded evidence to a release decision."""

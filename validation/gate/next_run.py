@@ -1,0 +1,44 @@
+"""The settings of the flow that the gate is missing."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from fp8gate.validation.findings import Status
+from fp8gate.validation.gate.evidence import Evidence
+from fp8gate.validation.gate.policy import STAGES, Policy
+
+
+def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> Iterator[str]:
+    """Where `policy` asks for more than the latest finished flow had. Without one, the profile gives `usual`."""
+    flow = next((each for each in flows if each.profile == policy.profile and each.verdict and not each.dirty), None)
+    flow = flow or Evidence(
+        profile=usual.profile,
+        margin=usual.largest_margin,
+        steps=usual.least_steps,
+        long_steps=usual.least_long_steps,
+        pairs=usual.least_pairs,
+        least_progress=usual.least_progress,
+        stages=dict.fromkeys(STAGES, Status.PASS),
+    )
+    yield f"profile={policy.profile}"
+    if policy.recipes:
+        yield f"recipes={_listed(policy.recipes)}"
+    if policy.backend:
+        yield f"backend={policy.backend}"
+    if not set(policy.stages) <= {*flow.stages} & {*STAGES}:
+        yield f"stages={_listed(policy.stages)}"
+    if flow.steps < policy.least_steps:
+        yield f"train.steps={policy.least_steps}"
+    if flow.long_steps < policy.least_long_steps and "stability" in policy.stages:
+        yield f"stability.long_steps={policy.least_long_steps}"
+    if flow.margin is None or flow.margin > policy.largest_margin:
+        yield f"parity.margin={policy.largest_margin:g}"
+    if flow.least_progress < policy.least_progress:
+        yield f"parity.least_progress={policy.least_progress:g}"
+    if flow.pairs < policy.least_pairs:
+        yield f"parity.looks={_listed([policy.least_pairs * times for times in (1, 2, 4)])}"
+    elif flow.stages.get("convergence") == Status.INCONCLUSIVE and flow.seeds:
+        yield f"parity.seeds={_listed(range(max(flow.seeds) + 1, max(flow.seeds) + 1 + len(flow.seeds)))}"
+
+
+def _listed(values: Sequence[object]) -> str:
+    return f"[{','.join(map(str, values))}]"

@@ -1,0 +1,41 @@
+"""More seeds for the same code join the earlier ones. Else one could draw new seeds until some happen to pass."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from fp8gate.validation.arms import BASELINE
+from fp8gate.validation.gate.evidence import Evidence
+
+
+@dataclass(frozen=True)
+class Pool:
+    seeds: tuple[int, ...]
+    looks: tuple[int, ...]
+    earlier_looks: int
+    """Those taken before and not among `looks`. They widen the bound."""
+    earlier_seeds: int
+
+
+def same_trial(a: Evidence, b: Evidence) -> bool:
+    """Whether two flows judge some recipe by arms that differ in their seeds only."""
+    return any(b.trials.get(name) == digest for name, digest in a.trials.items() if name != BASELINE)
+
+
+def pool(new: Evidence, flows: Iterable[Evidence]) -> Pool | None:
+    """The plan that takes the place of the new flow's own, if one must. `flows` come oldest first."""
+    looked = (flow for flow in flows if flow.seeds_seen and same_trial(new, flow) and not flow.waiver)
+    # A request that is repeated gets the plan that it got before, and so the same verdict.
+    earlier = list(takewhile(lambda flow: flow.asked != new.asked, looked))
+    taken = {look for flow in earlier for look in _looks(flow.seeds, flow.looks)}
+    if taken <= _looks(new.seeds, new.looks):
+        return None
+    seen = list(dict.fromkeys(seed for flow in earlier for seed in flow.seeds_seen))
+    seeds = tuple(dict.fromkeys([*seen, *new.seeds]))
+    sizes = {len({*seen, *new.seeds[:look]}) for look in new.looks}
+    looks = tuple(sorted(sizes - {len(seen)} or sizes))
+    return Pool(seeds, looks, len(taken - _looks(seeds, looks)), len(seen))
+
+
+def _looks(seeds: Sequence[int], counts: Sequence[int]) -> set[frozenset[int]]:
+    return {frozenset(seeds[:count]) for count in counts}

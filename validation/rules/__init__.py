@@ -1,0 +1,1 @@
+"""From numbers to findings. These need only NumPy and SciPy."""

@@ -12,8 +12,7 @@ from fp8gate.conf.long_runs import MOST_STEPS, StabilityConfig
 from fp8gate.conf.ranges import distinct, within
 from fp8gate.conf.serving import ServingConfig
 from fp8gate.kernels.recipes import Recipe
-
-Stage = Literal["conformance", "convergence", "stability", "throughput", "serving"]
+from fp8gate.validation.stage_names import ALL_STAGES, SERVING
 
 MOST_PAIRS = 1000
 
@@ -121,7 +120,7 @@ class ThroughputConfig:
 @dataclass(frozen=True, kw_only=True)
 class Config:
     profile: str
-    stages: tuple[Stage, ...]
+    stages: tuple[str, ...]
     recipes: tuple[str, ...]
     recipe: dict[str, Recipe]
     """The definition of every recipe that `recipes` may name."""
@@ -148,7 +147,10 @@ class Config:
 
     def __post_init__(self) -> None:
         distinct(self, "stages", "recipes")
-        if self.serving.checkpoint and "serving" not in self.stages:
+        for name in self.stages:
+            if name not in ALL_STAGES:
+                raise ValueError(f"unknown stage {name!r}; choose from {', '.join(map(repr, ALL_STAGES))}")
+        if self.serving.checkpoint and SERVING not in self.stages:
             raise ValueError("serving.checkpoint is judged by the serving stage only; add stages=[serving]")
         within(self, workers=(1, 256))
         workload.require_target("loss", self.loss)
@@ -168,5 +170,5 @@ class Config:
             raise ValueError("engine=command leaves backend, metrics and own_layers to the trainer; leave them out")
         if self.stability.ladder.rungs or self.stability.compare_warmup:
             raise ValueError("engine=command needs stability.ladder.rungs=0 and stability.compare_warmup=false")
-        if "serving" in self.stages:
+        if SERVING in self.stages:
             raise ValueError("engine=command keeps no weights; judge one with stages=[serving] serving.checkpoint=DIR")

@@ -26,8 +26,7 @@ from fp8gate.stages.stability.stress import judge_ladder, judge_warmup
 from fp8gate.stages.throughput.from_arms import judge_arm_speed
 from fp8gate.validation.arms import BASELINE, LADDER, LONG, NO_WARMUP, Request
 from fp8gate.validation.findings import Finding, Report, Status, failed, worst
-
-TRAINING_STAGES = {"convergence", "stability"}
+from fp8gate.validation.stage_names import CONFORMANCE, CONVERGENCE, SERVING, STABILITY, THROUGHPUT, TRAINING_STAGES
 
 
 @flow(name="fp8gate", flow_run_name="{label}", persist_result=False)
@@ -52,14 +51,14 @@ def validate(label: str) -> tuple[Report, UUID]:
 def check_conformance(session: Session) -> tuple[list[Finding], list[str]]:
     """Also returns the recipes that go on to the costly stages."""
     config = session.config
-    if "conformance" not in config.stages:
+    if CONFORMANCE not in config.stages:
         return [], list(config.recipes)
     if config.engine.kind == "command":
         requests = [Request(recipe, config.parity.planned_seeds[0], config.train.steps) for recipe in config.recipes]
         session.train(requests, "conformance, inside the first run of each recipe")
         results = {each.precision: judge_conformance(session.arms[each]) for each in requests if each in session.arms}
     else:
-        session.meter.begin("conformance")
+        session.meter.begin(CONFORMANCE)
         futures = {recipe: tasks.check_conformance.submit(recipe) for recipe in config.recipes}
         results = session.gather(futures, "conformance of {}".format)
     findings = [finding for found in results.values() for finding in found]
@@ -73,7 +72,7 @@ def train_until_decided(session: Session, recipes: Sequence[str]) -> list[Findin
         return []
     latest: dict[str, list[Finding]] = {}
     undecided = list(recipes)
-    for look in settings.planned_looks if "convergence" in config.stages else settings.planned_looks[:1]:
+    for look in settings.planned_looks if CONVERGENCE in config.stages else settings.planned_looks[:1]:
         if not undecided:
             break
         paired = _train_pairs(session, undecided, settings.planned_seeds[:look], config.train.steps)
@@ -91,17 +90,17 @@ def train_until_decided(session: Session, recipes: Sequence[str]) -> list[Findin
 
 
 def _judge_pairs(pairs: Sequence[Pair], config: Config) -> list[Finding]:
-    if "convergence" in config.stages:
+    if CONVERGENCE in config.stages:
         findings = judge_convergence(pairs, config.parity) + judge_metrics(pairs, config)
     else:
         findings = probe_findings(pair.candidate for pair in pairs)
     findings += judge_arms(pairs) if config.engine.kind == "command" else []
-    return findings + (judge_stability(pairs, config.parity.margin) if "stability" in config.stages else [])
+    return findings + (judge_stability(pairs, config.parity.margin) if STABILITY in config.stages else [])
 
 
 def run_long(session: Session, recipes: Sequence[str]) -> list[Finding]:
     config, findings = session.config, []
-    if not (recipes and "stability" in config.stages and config.stability.long_steps):
+    if not (recipes and STABILITY in config.stages and config.stability.long_steps):
         return []
     paired = _train_pairs(session, recipes, config.parity.planned_seeds[:1], config.stability.long_steps, LONG)
     with session.noting_errors(BASELINE):
@@ -113,7 +112,7 @@ def run_long(session: Session, recipes: Sequence[str]) -> list[Finding]:
 def put_under_stress(session: Session, recipes: Sequence[str]) -> list[Finding]:
     """The stress ladder and the warm-up comparison, on the seeds of the first look."""
     config, ladder, findings = session.config, session.config.stability.ladder, []
-    if not (recipes and "stability" in config.stages):
+    if not (recipes and STABILITY in config.stages):
         return []
     seeds = config.parity.planned_seeds[: config.parity.planned_looks[0]]
     if ladder.rungs:
@@ -130,12 +129,12 @@ def put_under_stress(session: Session, recipes: Sequence[str]) -> list[Finding]:
 
 
 def measure_throughput(session: Session, recipes: Sequence[str]) -> list[Finding]:
-    if not (recipes and "throughput" in session.config.stages):
+    if not (recipes and THROUGHPUT in session.config.stages):
         return []
     if session.config.engine.kind == "command":
         return _speed_of_arms(session, recipes)
-    session.meter.begin("throughput")
-    return session.gather({"throughput": tasks.measure_throughput.submit(recipes)}).get("throughput", [])
+    session.meter.begin(THROUGHPUT)
+    return session.gather({THROUGHPUT: tasks.measure_throughput.submit(recipes)}).get(THROUGHPUT, [])
 
 
 def _speed_of_arms(session: Session, recipes: Sequence[str]) -> list[Finding]:
@@ -150,19 +149,19 @@ def _expect_work(session: Session) -> None:
     config, timing = session.config, session.config.throughput
     precisions, seeds = (BASELINE, *config.recipes), config.parity.planned_seeds[: config.parity.planned_looks[0]]
     own_loop = config.engine.kind != "command"
-    if "conformance" in config.stages and own_loop:
+    if CONFORMANCE in config.stages and own_loop:
         session.meter.expect(tasks.CONFORMANCE_STEPS * len(config.recipes))
     if TRAINING_STAGES & set(config.stages):
         session.expect(Request(name, seed, config.train.steps) for name in precisions for seed in seeds)
-    if "stability" in config.stages and config.stability.long_steps:
+    if STABILITY in config.stages and config.stability.long_steps:
         session.expect(Request(name, seeds[0], config.stability.long_steps, LONG) for name in precisions)
-    if "stability" in config.stages and (ladder := config.stability.ladder).rungs:
+    if STABILITY in config.stages and (ladder := config.stability.ladder).rungs:
         session.expect(
             Request(name, seed, ladder.rungs * ladder.steps, LADDER) for name in precisions for seed in seeds
         )
-    if "stability" in config.stages and config.stability.compare_warmup:
+    if STABILITY in config.stages and config.stability.compare_warmup:
         session.expect(Request(name, seed, config.train.steps, NO_WARMUP) for name in config.recipes for seed in seeds)
-    if "throughput" in config.stages and own_loop:
+    if THROUGHPUT in config.stages and own_loop:
         session.meter.expect(timing.rounds * timing.steps * len(precisions))
 
 
@@ -191,5 +190,5 @@ def _never_reached(config: Config, findings: Sequence[Finding]) -> list[Finding]
         Finding(stage, "stage", recipe, Status.SKIPPED, f"{stage} was not judged, after an earlier failure or error")
         for recipe in config.recipes
         for stage in config.stages
-        if (stage, recipe) not in judged and stage != "serving"
+        if (stage, recipe) not in judged and stage != SERVING
     ]

@@ -30,6 +30,7 @@ from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report
 from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.report.layers import layer_errors
+from fp8gate.validation.stage_names import CONVERGENCE, SERVING
 
 if TYPE_CHECKING:
     from fp8gate.pipelines.tasks import Session
@@ -67,12 +68,12 @@ def launch(
         open_client()
         evidence = _evidence(config, setup, revision)
         # A served checkpoint can change under its name, and no fingerprint covers it.
-        if once and "serving" not in config.stages:
+        if once and SERVING not in config.stages:
             stack.enter_context(FileLock(home / "locks" / f"{evidence.tree}-{evidence.fingerprint}.lock"))
             if earlier := earlier_flows.earlier_verdict(evidence):
                 meter.say(f"Already judged, in MLflow run {earlier.extra['mlflow_run']}")
                 return replace(earlier, extra=earlier.extra | {"repeated": True})
-        if "convergence" in config.stages and (plan := earlier_flows.pool_for(evidence)):
+        if CONVERGENCE in config.stages and (plan := earlier_flows.pool_for(evidence)):
             config = earlier_flows.pooled(config, plan)
             evidence = replace(evidence, seeds=list(plan.seeds), looks=list(plan.looks), pairs=plan.looks[0])
             meter.say(

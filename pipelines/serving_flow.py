@@ -10,13 +10,14 @@ from fp8gate.pipelines.jobs import serving
 from fp8gate.pipelines.tasks import SESSION, Session
 from fp8gate.stages.training.kept_weights import served_arm, serves_trained
 from fp8gate.validation.findings import Finding, Status
-from fp8gate.validation.rules.serving import CHECKPOINT, STAGE
+from fp8gate.validation.rules.serving import CHECKPOINT
+from fp8gate.validation.stage_names import SERVING
 
 
 def judge_serving(session: Session, recipes: Sequence[str]) -> list[Finding]:
     """What each of these recipes trained with the first seed, or else the checkpoint."""
     config = session.config
-    if STAGE not in config.stages:
+    if SERVING not in config.stages:
         return []
     arms: dict[str, Path | None] = {CHECKPOINT: None}
     faults: list[Finding] = []
@@ -28,13 +29,13 @@ def judge_serving(session: Session, recipes: Sequence[str]) -> list[Finding]:
         probed = (one for recipe in arms for one in session.arms[requests[recipe]].findings)
         faults = [each for each in probed if each.status is Status.FAIL]
     session.meter.expect(serving.STEPS * len(arms))
-    session.meter.begin(STAGE)
+    session.meter.begin(SERVING)
     results = session.gather({name: serve.submit(name, arm) for name, arm in arms.items()}, "serving {}".format)
     missing = "serving was not judged, after an earlier failure or error"
     return faults + [
         finding
         for subject in (config.recipes if serves_trained(config) else [CHECKPOINT])
-        for finding in results.get(subject) or [Finding(STAGE, "stage", subject, Status.SKIPPED, missing)]
+        for finding in results.get(subject) or [Finding(SERVING, "stage", subject, Status.SKIPPED, missing)]
     ]
 
 

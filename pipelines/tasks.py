@@ -25,6 +25,7 @@ from fp8gate.validation.arms import LONG, Arm, Request, read_arm
 from fp8gate.validation.credentials import redacted
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding
+from fp8gate.validation.stage_names import THROUGHPUT
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -165,6 +166,6 @@ def _kept_arm(folder: Path) -> Arm | None:
         return None
 
 
-@task(task_run_name="throughput", **_OPTIONS)
+@task(task_run_name=THROUGHPUT, **_OPTIONS)
 def measure_throughput(recipes: Sequence[str]) -> list[Finding]:
-    return SESSION.get().once("throughput", jobs.throughput, recipes, recipes=recipes)
+    return SESSION.get().once(THROUGHPUT, jobs.throughput, recipes, recipes=recipes)

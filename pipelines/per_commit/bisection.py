@@ -8,6 +8,7 @@ from fp8gate.pipelines.runtime import git
 from fp8gate.validation.credentials import redact
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status, Verdict
+from fp8gate.validation.stage_names import CONFORMANCE
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ Judge = Callable[[str, Check], Report]
 def cheapest_failing(good: str, bad: str, checks: Sequence[Check], judge: Judge) -> tuple[Check, Report] | None:
     """The first of `checks` that fails on `bad`, narrowed to one recipe, and that failure."""
     for check in checks:
-        if check.stage != "conformance":
+        if check.stage != CONFORMANCE:
             # A worse baseline or a slow-down shows only against an earlier flow.
             judge(good, check)
         report = judge(bad, check)

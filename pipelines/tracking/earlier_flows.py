@@ -16,6 +16,7 @@ from fp8gate.validation.findings import Finding, Report, Status, Verdict
 from fp8gate.validation.gate.approved_baseline import judge_against_approved
 from fp8gate.validation.gate.evidence import APPROVED_BASELINE, Evidence
 from fp8gate.validation.gate.pooling import Pool, pool
+from fp8gate.validation.stage_names import CONVERGENCE
 
 
 def earlier_verdict(new: Evidence) -> Report | None:
@@ -66,7 +67,7 @@ def judge_baseline(new: Evidence, run_id: str, directory: Path) -> list[Finding]
     others = history.flows({"fp8gate.profile": new.profile, "fp8gate.approval": None})
     if other := next((flow for flow in others if flow.evidence.workload != new.workload), None):
         message = f"the approved baseline, of flow {other.run_id}, is of another workload, so this one was held to none"
-        return [Finding("convergence", APPROVED_BASELINE, BASELINE, Status.WARN, f"{message}; to set one: {cure}")]
+        return [Finding(CONVERGENCE, APPROVED_BASELINE, BASELINE, Status.WARN, f"{message}; to set one: {cure}")]
     return []
 
 

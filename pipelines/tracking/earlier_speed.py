@@ -13,6 +13,7 @@ from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.rules.speed import Timing, judge_slowdown
+from fp8gate.validation.stage_names import THROUGHPUT
 
 ANCESTORS = 1000
 """How far back an earlier flow is looked for."""
@@ -20,7 +21,7 @@ ANCESTORS = 1000
 
 def judge(new: Evidence, findings: Iterable[Finding], settings: ThroughputConfig, directory: Path) -> list[Finding]:
     """One finding for each recipe that was timed, if a most slow-down is set. `directory` is in the repository."""
-    speeds = (each for each in findings if (each.stage, each.check) == ("throughput", "speed"))
+    speeds = (each for each in findings if (each.stage, each.check) == (THROUGHPUT, "speed"))
     now = {each.subject: timing for each in speeds if (timing := _timing(each.details.get))}
     if settings.most_slowdown is None or not now:
         return []
@@ -30,7 +31,7 @@ def judge(new: Evidence, findings: Iterable[Finding], settings: ThroughputConfig
         for flow in flows:
             then = _recorded(flow, recipe)
             # Or a slow-down would fail once, and then be the standard that the next commit is held to.
-            tainted = flow.measured(recipe, "throughput", "slowdown", "held") == 0 and not settings.since
+            tainted = flow.measured(recipe, THROUGHPUT, "slowdown", "held") == 0 and not settings.since
             if then and not tainted and flow.evidence.backends.get(recipe) == new.backends[recipe]:
                 baseline = _recorded(flow, BASELINE)
                 in_bf16 = now[BASELINE].since(baseline) if baseline and BASELINE in now else None
@@ -44,7 +45,7 @@ def judge(new: Evidence, findings: Iterable[Finding], settings: ThroughputConfig
                 f"no flow of {which} timed this workload and backend on {new.hardware.get('name')}; "
                 "run one with --commit REV, without throughput.most_slowdown"
             )
-            found.append(Finding("throughput", "slowdown", recipe, Status.SKIPPED, message, required=not emulated))
+            found.append(Finding(THROUGHPUT, "slowdown", recipe, Status.SKIPPED, message, required=not emulated))
     return found
 
 
@@ -63,7 +64,7 @@ def _comparable(new: Evidence, since: str | None, directory: Path) -> list[Recor
 
 
 def _recorded(flow: Recorded, subject: str) -> Timing | None:
-    return _timing(lambda detail: flow.measured(subject, "throughput", "speed", detail))
+    return _timing(lambda detail: flow.measured(subject, THROUGHPUT, "speed", detail))
 
 
 def _timing(detail: Callable[[str], float | None]) -> Timing | None:

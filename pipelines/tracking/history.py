@@ -31,6 +31,7 @@ from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Verdict
 from fp8gate.validation.gate.evidence import DECISIONS, Decision, Evidence
 from fp8gate.validation.report import PastFlow
+from fp8gate.validation.stage_names import CONVERGENCE, THROUGHPUT
 
 RUN_ID = re.compile(r"[0-9a-f]{32}")
 PAGE = 100
@@ -145,8 +146,8 @@ def _point(flow: Recorded, reported: Evidence, gap_checks: Collection[str]) -> P
         dirty=past.dirty,
         time=flow.started,
         verdict=str(past.verdict),
-        gaps=largest("convergence", gap_checks),
-        speedups=largest("throughput", ["speed"]),
+        gaps=largest(CONVERGENCE, gap_checks),
+        speedups=largest(THROUGHPUT, ["speed"]),
         emulated=past.emulated,
         alike=all(getattr(past, key) == getattr(reported, key) for key in ("parameters", "steps", "hardware")),
     )

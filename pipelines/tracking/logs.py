@@ -19,6 +19,7 @@ from fp8gate.validation.logs import Log, Note, names
 from fp8gate.validation.logs.formats import finish
 from fp8gate.validation.logs.log import NotALog
 from fp8gate.validation.logs.recording import Recording
+from fp8gate.validation.stage_names import CONVERGENCE, STABILITY
 
 STORED_INFINITY = sys.float_info.max
 """What MLflow's database keeps in place of infinity."""
@@ -87,7 +88,7 @@ def record(comparison: Comparison, report: Report, target: Target, plot: Path | 
     )
     # A policy looks at stages, and a doubt about the logs is a doubt about each.
     doubts = [each for each in report.findings if each.stage == "logs" and each.status is Status.INCONCLUSIVE]
-    copies = [replace(each, stage=stage) for each in doubts for stage in ("convergence", "stability")]
+    copies = [replace(each, stage=stage) for each in doubts for stage in (CONVERGENCE, STABILITY)]
     tracker = tracking.Tracker(evidence, report.extra)
     tracker.finish(replace(report, findings=report.findings + copies))
     if plot and not report.errors:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fp8gate.kernels.bounds import Agreement
 from fp8gate.validation.findings import Finding, Report, Status
+from fp8gate.validation.stage_names import CONFORMANCE
 
-STAGE = "conformance"
 COVERAGE = "coverage"
 CRASH = "crash"
 LISTED_CASES = 6
@@ -76,17 +76,17 @@ def summarise(subject: str, claims: Mapping[str, str], outcomes: Sequence[Outcom
         else:
             why = "its cases were declined or crashed, or an earlier check failed"
             message = f"{check} was not checked: {why}."
-            findings.append(Finding(STAGE, check, subject, Status.SKIPPED, message, required=not declined))
+            findings.append(Finding(CONFORMANCE, check, subject, Status.SKIPPED, message, required=not declined))
     if declined:
         core = [each for each in declined if each.status is Status.INCONCLUSIVE]
         status, kind = (Status.INCONCLUSIVE, "core cases") if core else (Status.WARN, "cases beyond the core")
         message = f"Declined {kind}, so nothing is known of: {_listing(core or declined)}."
         details = {"declined": {each.case: each.message for each in declined}}
-        findings.append(Finding(STAGE, COVERAGE, subject, status, message, details=details))
+        findings.append(Finding(CONFORMANCE, COVERAGE, subject, status, message, details=details))
     if crashed:
         message = f"Crashed on {_listing(crashed)}: {crashed[0].message}"
         details = {"crashed": {each.case: each.message for each in crashed}}
-        findings.append(Finding(STAGE, CRASH, subject, Status.INCONCLUSIVE, message, details=details))
+        findings.append(Finding(CONFORMANCE, CRASH, subject, Status.INCONCLUSIVE, message, details=details))
     return findings
 
 
@@ -103,7 +103,7 @@ def _finding(subject: str, check: str, claim: str, outcomes: Sequence[Outcome]) 
         value = max((each.value for each in outcomes if each.value is not None), default=None)
         margin = "" if value is None else f"; worst error {value:.2f} of its bound"
         message = f"{claim} ({cases} case{'s' * (cases != 1)}{margin})."
-        return Finding(STAGE, check, subject, Status.PASS, message, value, None if value is None else 1.0)
+        return Finding(CONFORMANCE, check, subject, Status.PASS, message, value, None if value is None else 1.0)
     alike = list(dict.fromkeys(each.case for each in outcomes if each.status is worst.status))
     message = worst.message + (f"; likewise in {len(alike) - 1} more of {cases} cases." if len(alike) > 1 else ".")
     details: dict[str, object] = {"cases": alike}
@@ -111,7 +111,7 @@ def _finding(subject: str, check: str, claim: str, outcomes: Sequence[Outcome]) 
         message += f" Replay it: {worst.replay}"
         details["replay"] = worst.replay
     limit = None if worst.value is None else 1.0
-    return Finding(STAGE, check, subject, worst.status, message, worst.value, limit, details=details)
+    return Finding(CONFORMANCE, check, subject, worst.status, message, worst.value, limit, details=details)
 
 
 def _listing(outcomes: Sequence[Outcome]) -> str:

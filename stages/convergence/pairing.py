@@ -9,6 +9,7 @@ import numpy as np
 from fp8gate.stages.convergence.stage import Pair
 from fp8gate.validation.arms import TRAIN_LOSS, Arm
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.stage_names import CONFORMANCE, CONVERGENCE
 
 UNSEEN = (
     "the trainer does not call fp8gate.attach, so nothing shows which layers ran in FP8, whether their GEMMs are "
@@ -22,14 +23,14 @@ def judge_conformance(candidate: Arm) -> list[Finding]:
     """The kernels are the trainer's own, so they are checked inside it, in the first candidate."""
     if not candidate.manifest["attached"]:
         message = f"{UNSEEN}; add it, or judge curves and speed alone with stages=[convergence,stability,throughput]"
-        return [Finding("conformance", "layers", candidate.request.precision, Status.SKIPPED, message)]
-    return [replace(each, stage="conformance") for each in candidate.findings]
+        return [Finding(CONFORMANCE, "layers", candidate.request.precision, Status.SKIPPED, message)]
+    return [replace(each, stage=CONFORMANCE) for each in candidate.findings]
 
 
 def judge_arms(pairs: Sequence[Pair]) -> list[Finding]:
     subject = pairs[0].candidate.request.precision
     checks = {"attestation": _attestation(pairs), "pairing": _pairing(pairs)}
-    return [Finding("convergence", check, subject, *outcome) for check, outcome in checks.items()]
+    return [Finding(CONVERGENCE, check, subject, *outcome) for check, outcome in checks.items()]
 
 
 def _attestation(pairs: Sequence[Pair]) -> tuple[Status, str]:

@@ -16,6 +16,7 @@ from fp8gate.validation.rules import parity
 from fp8gate.validation.rules.detectors import DIVERGENCE_PERCENT, FIFTHS, LEAST_NOISE_POINTS
 from fp8gate.validation.rules.parity import GROSS_GAP_PERCENT
 from fp8gate.validation.rules.stability import divergence
+from fp8gate.validation.stage_names import CONVERGENCE
 
 KNOWN_NOISE_STEPS = FIFTHS * LEAST_NOISE_POINTS
 """From this length on, the divergence rule can always allow for a curve's noise."""
@@ -70,7 +71,7 @@ def judge_baseline(arms: Sequence[Arm], settings: ParityConfig) -> list[Finding]
     message = f"the baseline's held-out loss fell by {progress:.1f}% (at least {settings.least_progress:g}% needed)"
     message += "" if enough else "; parity means nothing before the model learns, so raise train.steps"
     status = Status.PASS if enough else Status.INCONCLUSIVE
-    learned = Finding("convergence", "progress", BASELINE, status, message, progress, settings.least_progress)
+    learned = Finding(CONVERGENCE, "progress", BASELINE, status, message, progress, settings.least_progress)
     return [learned, *probe_findings(arms)]
 
 
@@ -89,12 +90,12 @@ def judge_convergence(pairs: Sequence[Pair], settings: ParityConfig) -> list[Fin
     for arm in candidates:
         if (step := breakdown(arm)) is not None:
             message = f"seed {arm.request.seed} diverged or stopped being finite at step {step}; its baseline did not"
-            return [Finding("convergence", "parity", subject, Status.FAIL, message, limit=settings.margin), *findings]
+            return [Finding(CONVERGENCE, "parity", subject, Status.FAIL, message, limit=settings.margin), *findings]
     hours = device_hours(pairs)
     for check, (metric, name) in EVALUATIONS.items():
         if not pairs[0].has(metric):
             message = f"the {name} was not seen; log it, and name it in engine.metric_in_bf16"
-            findings.append(Finding("convergence", check, subject, Status.SKIPPED, message, required=False))
+            findings.append(Finding(CONVERGENCE, check, subject, Status.SKIPPED, message, required=False))
             continue
         gaps = [pair.gap(metric) for pair in pairs]
         if len(pairs) == 1:
@@ -135,7 +136,7 @@ def judge_metrics(pairs: Sequence[Pair], config: Config) -> list[Finding]:
         measured = f"{name}{' of the same weights in BF16' if suffix else ''} over {len(pairs)} pairs"
         message = f"{measured}: worse than the baseline by {mean:+.4g}{bounds}, margin {metric.margin:g}"
         check = METRIC + name + suffix
-        findings.append(Finding("convergence", check, subject, status, message, mean, metric.margin, details=details))
+        findings.append(Finding(CONVERGENCE, check, subject, status, message, mean, metric.margin, details=details))
     return findings
 
 
@@ -171,4 +172,4 @@ def _lone_pair(check: str, subject: str, measured: str, gap: float) -> Finding:
         f"beyond the gross limit of {GROSS_GAP_PERCENT:g}%" if gross else "one pair gives no noise estimate: add seeds"
     )
     status = Status.FAIL if gross else Status.INCONCLUSIVE
-    return Finding("convergence", check, subject, status, f"{measured}: gap {gap:+.3f}%; {why}", gap, GROSS_GAP_PERCENT)
+    return Finding(CONVERGENCE, check, subject, status, f"{measured}: gap {gap:+.3f}%; {why}", gap, GROSS_GAP_PERCENT)

@@ -13,7 +13,8 @@ from fp8gate.stages.serving.checkpoint.quantization_config import is_ignored
 from fp8gate.stages.serving.checkpoint.select_layers import STAY_WIDE
 from fp8gate.stages.serving.served_model import Served, Variant, rounded
 from fp8gate.validation.findings import Finding, Status
-from fp8gate.validation.rules.serving import STAGE, describe
+from fp8gate.validation.rules.serving import describe
+from fp8gate.validation.stage_names import SERVING
 
 LARGEST_ERROR = 0.15
 """Relative, of a weight matrix. Rounding costs about 0.027 in E4M3 and 0.053 in E5M2."""
@@ -51,7 +52,7 @@ def check_weights(served: Served, weights: Mapping[str, Quantised], subject: str
     elif errors[worst] > LARGEST_ERROR:
         status = Status.WARN
         message = f"{worst} is {errors[worst]:.0%} from the baseline's; unless it was smoothed or tuned, one is wrong"
-    return Finding(STAGE, "weights", subject, status, message, errors[worst], LARGEST_ERROR)
+    return Finding(SERVING, "weights", subject, status, message, errors[worst], LARGEST_ERROR)
 
 
 def check_config(
@@ -64,7 +65,7 @@ def check_config(
         if ignored == (name in in_fp8) and (ignored or not never_cast):
             stored, said = ("FP8", "BF16") if ignored else ("BF16", "FP8")
             message = f"{name} is stored in {stored}, but by the quantization_config a loader takes it for {said}"
-            yield Finding(STAGE, "config", subject, Status.FAIL, f"{message}; correct its list of ignored layers")
+            yield Finding(SERVING, "config", subject, Status.FAIL, f"{message}; correct its list of ignored layers")
             return
 
 
@@ -116,4 +117,4 @@ def name_costliest(costs: Mapping[str, float], variant: str, status: Status, sub
     message = f"{describe(variant)}: the largest shares of the KL divergence come from {named}"
     shown = Status.PASS if status is Status.PASS else Status.WARN
     details = {"variant": variant, "costs": dict(costs)}
-    return Finding(STAGE, "layers", subject, shown, message, total, required=False, details=details)
+    return Finding(SERVING, "layers", subject, shown, message, total, required=False, details=details)

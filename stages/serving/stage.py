@@ -26,7 +26,8 @@ from fp8gate.stages.training.seeding import reseed
 from fp8gate.stages.training.workload import Workload
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Status, worst
-from fp8gate.validation.rules.serving import LEAST_WINDOWS, STAGE, Answers, describe, judge_learned, judge_variant
+from fp8gate.validation.rules.serving import LEAST_WINDOWS, Answers, describe, judge_learned, judge_variant
+from fp8gate.validation.stage_names import SERVING
 
 TOKENS_PER_PASS = 2048
 """Enough to make dequantising the weights cheap, and few enough for the logits to fit."""
@@ -71,10 +72,10 @@ def judge_serving(
         findings = [_coverage(served, fp8, str(scheme), subject)]
     if unscaled := [name for name in cached if name not in fp8.cache]:
         message = f"the checkpoint has no KV-cache scale for {unscaled[0]}, so 1 is used as in vLLM; calibrate one"
-        findings.append(Finding(STAGE, "kv_scales", subject, Status.WARN, message))
+        findings.append(Finding(SERVING, "kv_scales", subject, Status.WARN, message))
     for name in () if cached else with_cache:
         message = f"{describe(name)}: the model's attention is not torch's, so its cache cannot be seen"
-        findings.append(Finding(STAGE, name, subject, Status.SKIPPED, f"{message}; narrow serving.variants"))
+        findings.append(Finding(SERVING, name, subject, Status.SKIPPED, f"{message}; narrow serving.variants"))
     variants = fp8.variants([name for name in settings.variants if cached or name not in with_cache], cached, device)
     return findings + _compare(config, served, variants, windows, subject, advance) if variants else findings
 
@@ -172,7 +173,7 @@ def _coverage(served: Served, fp8: Fp8Model, scheme: str, subject: str) -> Findi
     status, message = Status.PASS, f"{scheme}: {len(fp8.weights)} layers, {share:.0%} of the parameters, run in FP8"
     if stacked := [name for name, each in parameters.items() if each.ndim == 3 and "experts" in name]:
         status, message = Status.WARN, f"{message}; stacked experts, such as {stacked[0]}, stay in BF16 and unjudged"
-    return Finding(STAGE, "coverage", subject, status, message, share)
+    return Finding(SERVING, "coverage", subject, status, message, share)
 
 
 def held_out_windows(config: Config, workload: Workload) -> Tensor:

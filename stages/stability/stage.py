@@ -14,6 +14,7 @@ from fp8gate.validation.rules import early_warnings, parity
 from fp8gate.validation.rules.parity import GROSS_GAP_PERCENT
 from fp8gate.validation.rules.routing import judge_routing
 from fp8gate.validation.rules.stability import DRIFT_WARNING_PERCENT, check_pairs
+from fp8gate.validation.stage_names import STABILITY
 
 NORM_RATIO = 2.0
 """Between the arms' median gradient norms over the last fifth, either way. Healthy pairs stay within 1.1."""
@@ -29,12 +30,12 @@ def judge_stability(pairs: Sequence[Pair], margin: float) -> list[Finding]:
         if stopped := arm.manifest.get("stopped"):
             onset, message = float(stopped["step"]), f"seed {arm.request.seed} {_stop(arm)}"
             return [
-                Finding("stability", "divergence", subject, Status.FAIL, message, onset, details=stopped),
+                Finding(STABILITY, "divergence", subject, Status.FAIL, message, onset, details=stopped),
                 *findings,
             ]
         if (step := breakdown(arm)) is not None:
             message = f"seed {arm.request.seed} diverged or stopped being finite at step {step}"
-            return [Finding("stability", "divergence", subject, Status.FAIL, message, float(step)), *findings]
+            return [Finding(STABILITY, "divergence", subject, Status.FAIL, message, float(step)), *findings]
     curves = [(pair.candidate.curves[TRAIN_LOSS], pair.baseline.curves[TRAIN_LOSS]) for pair in pairs]
     routing = judge_routing([(pair.candidate, pair.baseline) for pair in pairs], subject)
     return [*check_pairs(curves, subject=subject, margin=margin), _gradient_norm(pairs, subject), *findings, *routing]
@@ -51,7 +52,7 @@ def judge_long_run(pair: Pair, margin: float) -> list[Finding]:
     findings += _early_warnings(pair)
     length = f"long run of {pair.candidate.request.steps} steps"
     return [
-        replace(each, stage="stability", check=f"long_{each.check}", message=f"{length}: {each.message}")
+        replace(each, stage=STABILITY, check=f"long_{each.check}", message=f"{length}: {each.message}")
         for each in findings
     ]
 
@@ -89,7 +90,7 @@ def _final_gap(pair: Pair, margin: float) -> Finding:
         message += f"; settle it over seeds with train.steps={pair.candidate.request.steps}"
     else:
         status, message = Status.FAIL, f"{message}, beyond the gross limit of {GROSS_GAP_PERCENT:g}%"
-    return Finding("stability", "gap", pair.candidate.request.precision, status, message, gap, margin)
+    return Finding(STABILITY, "gap", pair.candidate.request.precision, status, message, gap, margin)
 
 
 def _gradient_norm(pairs: Sequence[Pair], subject: str) -> Finding:
@@ -99,21 +100,21 @@ def _gradient_norm(pairs: Sequence[Pair], subject: str) -> Finding:
 
     if not all(GRADIENT_NORM in arm.curves for pair in pairs for arm in (pair.candidate, pair.baseline)):
         message = "the trainer logs no gradient norm"
-        return Finding("stability", "gradient_norm", subject, Status.SKIPPED, message, required=False)
+        return Finding(STABILITY, "gradient_norm", subject, Status.SKIPPED, message, required=False)
     for pair in pairs:
         norms = pair.candidate.curves[GRADIENT_NORM]
         if not (finite := np.isfinite(norms.values)).all():
             message = (
                 f"seed {pair.candidate.request.seed}: the gradient is not finite at step {norms.steps[~finite][0]}"
             )
-            return Finding("stability", "gradient_norm", subject, Status.FAIL, message)
+            return Finding(STABILITY, "gradient_norm", subject, Status.FAIL, message)
     gaps = parity.gap([late(pair.candidate) for pair in pairs], [late(pair.baseline) for pair in pairs])
     ratio = float(np.exp(np.median(gaps) / 100))
     message = (
         f"over the last fifth, the gradient norm is {ratio:.2f} times the baseline's (limit {NORM_RATIO:g} either way)"
     )
     status = Status.PASS if 1 / NORM_RATIO <= ratio <= NORM_RATIO else Status.WARN
-    return Finding("stability", "gradient_norm", subject, status, message, ratio, NORM_RATIO)
+    return Finding(STABILITY, "gradient_norm", subject, status, message, ratio, NORM_RATIO)
 
 
 def _range(arms: Sequence[Arm], subject: str, kind: str) -> Finding:
@@ -125,11 +126,11 @@ def _range(arms: Sequence[Arm], subject: str, kind: str) -> Finding:
     ]
     if not readings:
         probed = all(arm.manifest.get("attached", True) for arm in arms)
-        return Finding("stability", kind, subject, Status.SKIPPED, f"no layer's {kind} was seen", required=probed)
+        return Finding(STABILITY, kind, subject, Status.SKIPPED, f"no layer's {kind} was seen", required=probed)
     share, name, step, seed = max(readings)
     _, layer, role, _ = name.rsplit("/", 3)
     limit = RANGE_LIMITS[kind]
     message = (
         f"{kind} is at most {share:.2%}, in the {role} of {layer} at step {step} of seed {seed} (limit {limit:.0%})"
     )
-    return Finding("stability", kind, subject, Status.PASS if share <= limit else Status.WARN, message, share, limit)
+    return Finding(STABILITY, kind, subject, Status.PASS if share <= limit else Status.WARN, message, share, limit)

@@ -10,6 +10,7 @@ from fp8gate.validation.findings import Finding, Status, failed
 from fp8gate.validation.rules import parity
 from fp8gate.validation.rules.detectors import DIVERGENCE_PERCENT
 from fp8gate.validation.rules.stability import LEAST_RUNS_TO_BLAME
+from fp8gate.validation.stage_names import STABILITY
 
 FAILING_RATIO = 4.0
 """Between the learning rates at which BF16 and FP8 break. Healthy pairs differ by a factor of 2 now and then."""
@@ -47,7 +48,7 @@ def judge_ladder(pairs: Sequence[Pair], config: Config) -> Finding:
         status, outcome = Status.PASS, "FP8 does not break before BF16"
     details = {"rungs": own, "baseline_rungs": others, "seeds": [pair.candidate.request.seed for pair in pairs]}
     message, ratio = f"stress ladder: {outcome}: {seen}", float(statistics.median_low(ratios))
-    return Finding("stability", "ladder", subject, status, message, ratio, FAILING_RATIO, details=details)
+    return Finding(STABILITY, "ladder", subject, status, message, ratio, FAILING_RATIO, details=details)
 
 
 def judge_warmup(pairs: Sequence[Pair]) -> Finding:
@@ -59,7 +60,7 @@ def judge_warmup(pairs: Sequence[Pair]) -> Finding:
 
     def finding(status: Status, outcome: str, value: float | None = None, **details: float) -> Finding:
         message = f"without its {steps} BF16 step{'s' * (steps != 1)}, {outcome}"
-        return Finding("stability", "warmup", subject, status, message, value, required=False, details=details)
+        return Finding(STABILITY, "warmup", subject, status, message, value, required=False, details=details)
 
     if broken := [pair.candidate.request.seed for pair in pairs if breakdown(pair.candidate) is not None]:
         return finding(Status.WARN, f"{len(broken)} of {len(pairs)} seeds diverge: the warm-up is needed")

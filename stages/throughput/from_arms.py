@@ -8,13 +8,14 @@ from fp8gate.stages.convergence.stage import Pair
 from fp8gate.validation.arms import Arm
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import parity
+from fp8gate.validation.stage_names import THROUGHPUT
 
 
 def judge_arm_speed(pairs: Sequence[Pair], least: float | None, *, side_by_side: bool) -> Finding:
     """Paired by seed. The arms did not take turns step by step, so a change in the machine's load counts as noise."""
     subject = pairs[0].candidate.request.precision
     if len(pairs) < 2:
-        return Finding("throughput", "speed", subject, Status.INCONCLUSIVE, "one pair gives no interval: add seeds")
+        return Finding(THROUGHPUT, "speed", subject, Status.INCONCLUSIVE, "one pair gives no interval: add seeds")
     by_step = all(arm.manifest.get("step_seconds") for pair in pairs for arm in (pair.candidate, pair.baseline))
 
     def seconds(arm: Arm) -> float:
@@ -36,4 +37,4 @@ def judge_arm_speed(pairs: Sequence[Pair], least: float | None, *, side_by_side:
         status, message = (Status.PASS, message) if lower > 1 else (Status.WARN, f"{message}; not shown to be faster")
     message += "; arms ran side by side, so each needs devices of its own for this to hold" * side_by_side
     details = {"step_seconds": step, "lower": lower, "upper": upper, "emulated": emulated}
-    return Finding("throughput", "speed", subject, status, message, speedup, least, details=details)
+    return Finding(THROUGHPUT, "speed", subject, status, message, speedup, least, details=details)

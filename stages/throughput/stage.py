@@ -20,6 +20,7 @@ from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import parity
 from fp8gate.validation.rules.speed import Timing
+from fp8gate.validation.stage_names import THROUGHPUT
 
 WARM_UP_STEPS = 3
 """Untimed: they compile kernels and fill the allocator's cache."""
@@ -60,9 +61,7 @@ def measure_throughput(trainer: Trainer, backends: Sequence[Backend]) -> list[Fi
         """With what a later commit's flow needs to compare itself with this one."""
         return replace(finding, details=finding.details | asdict(Timing.of(seconds[finding.subject])))
 
-    baseline = Finding(
-        "throughput", "speed", BASELINE, Status.PASS, _describe(rates(BASELINE)), details=rates(BASELINE)
-    )
+    baseline = Finding(THROUGHPUT, "speed", BASELINE, Status.PASS, _describe(rates(BASELINE)), details=rates(BASELINE))
     findings = [recorded(baseline)]
     in_bf16 = None if all(backend.emulated for backend in backends) else split(BASELINE)
     for backend in backends:
@@ -104,7 +103,7 @@ def judge_speed(
     details: dict[str, object] = {**rates, "lower": lower, "upper": upper, "emulated": emulated}
     if emulated:
         message += "; emulated, so this says nothing about FP8 hardware"
-        return Finding("throughput", "speed", subject, Status.WARN, message, speedup, details=details)
+        return Finding(THROUGHPUT, "speed", subject, Status.WARN, message, speedup, details=details)
     if least is not None:
         status = Status.PASS if lower >= least else Status.FAIL if upper < least else Status.INCONCLUSIVE
         message += f"; the least allowed is {least:g}"
@@ -114,7 +113,7 @@ def judge_speed(
         why = "; cannot tell why" if cause == UNKNOWN else f", mainly through {cause[0]}"
         message += f"; {'held back' if lower > 1 else 'not faster'}{why}: {cause[1]}"
     details |= {} if cause == UNKNOWN else {"cause": cause[0]}
-    return Finding("throughput", "speed", subject, status, message, speedup, least, details=details)
+    return Finding(THROUGHPUT, "speed", subject, status, message, speedup, least, details=details)
 
 
 def _seconds_per_step(trainer: Trainer, conversion: Conversion | None, steps: int) -> float:

@@ -21,6 +21,7 @@ from fp8gate.stages.training.probes.routing import RoutingWatch
 from fp8gate.stages.training.trainer import Trainer, Watcher
 from fp8gate.validation.arms import BASELINE, HELD_OUT, HELD_OUT_LOSS, IN_BF16, TRAIN_LOSS
 from fp8gate.validation.findings import Finding
+from fp8gate.validation.stage_names import CONVERGENCE
 
 Sink = Callable[[int, Mapping[str, float]], None]
 """Takes a step, counted from 1, and its metrics. Step 0 is the untrained model."""
@@ -85,7 +86,7 @@ def train_arm(
         "seconds": time.perf_counter() - started,
         "probe_seconds": probes.seconds,
     }
-    return escort.finish(manifest, probes.findings("convergence"))
+    return escort.finish(manifest, probes.findings(CONVERGENCE))
 
 
 def evaluate(trainer: Trainer) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fp8gate.conf.workload import HuggingFaceConfig
 from fp8gate.validation.arms import BASELINE, Request
+from fp8gate.validation.stage_names import SERVING, TRAINING_STAGES
 
 if TYPE_CHECKING:
     from fp8gate.conf.schema import Config
@@ -15,10 +16,10 @@ WEIGHTS_FILE = "weights.safetensors"
 
 def serves_trained(config: "Config") -> bool:
     """False for a given checkpoint, and for a pretrained model that no other stage trains."""
-    if "serving" not in config.stages or config.serving.checkpoint:
+    if SERVING not in config.stages or config.serving.checkpoint:
         return False
     pretrained = isinstance(config.model, HuggingFaceConfig) and config.model.pretrained
-    return not pretrained or not {"convergence", "stability"}.isdisjoint(config.stages)
+    return not pretrained or not TRAINING_STAGES.isdisjoint(config.stages)
 
 
 def served_arm(config: "Config", recipe: str) -> Request:

@@ -18,6 +18,7 @@ from fp8gate.stages.training.trainer import Trainer, Watcher
 from fp8gate.validation.arms import BASELINE, GRADIENT_NORM, LADDER, LONG, NO_WARMUP, TRAIN_LOSS, Request, worst_of_each
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules.live_divergence import Guard
+from fp8gate.validation.stage_names import CONVERGENCE
 
 BATCH_SCHEMA = 1
 
@@ -119,7 +120,7 @@ class LongRun(Escort):
 
     def _checkpoint(self, step: int) -> None:
         probed = self._probes.inspector.steps
-        found = self._with_earlier(self._probes.findings("convergence", final=False) if probed else [])
+        found = self._with_earlier(self._probes.findings(CONVERGENCE, final=False) if probed else [])
         # Other findings short of a pass, such as a layer not seen yet, may still be settled.
         lasting = [each for each in found if each.status is Status.FAIL or each.check == "signal"]
         run = {

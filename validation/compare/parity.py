@@ -10,6 +10,7 @@ from fp8gate.validation.curve import Floats
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import detectors, parity
 from fp8gate.validation.rules.parity import GROSS_GAP_PERCENT
+from fp8gate.validation.stage_names import CONVERGENCE
 
 LEAST_RUNS_FOR_NOISE = 3
 TRAINING_TAIL_PARTS = 20
@@ -31,7 +32,7 @@ def judge(series: Series, candidates: int, *, paired: bool, margin: float, subje
         message = (
             f"{what}, {runs}: gap {tail:+.2f}% over the last fifth, beyond the gross limit of {GROSS_GAP_PERCENT:g}%"
         )
-        return Finding("convergence", "parity", subject, Status.FAIL, message, tail, GROSS_GAP_PERCENT)
+        return Finding(CONVERGENCE, "parity", subject, Status.FAIL, message, tail, GROSS_GAP_PERCENT)
     if min(sizes) == 1 and max(sizes) < LEAST_RUNS_FOR_NOISE:
         message = f"{what}, {runs}: gap {tail:+.2f}% over the last fifth, but so few runs do not show the noise"
         return _open(subject, margin, tail, f"{message}; give at least {LEAST_RUNS_FOR_NOISE} seeds a side")
@@ -51,7 +52,7 @@ def judge(series: Series, candidates: int, *, paired: bool, margin: float, subje
 
 
 def _open(subject: str, margin: float, value: float | None, message: str) -> Finding:
-    return Finding("convergence", "parity", subject, Status.INCONCLUSIVE, message, value, margin)
+    return Finding(CONVERGENCE, "parity", subject, Status.INCONCLUSIVE, message, value, margin)
 
 
 def _estimate(candidate: Floats, baseline: Floats, *, paired: bool) -> parity.Estimate:

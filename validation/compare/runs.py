@@ -13,6 +13,7 @@ from fp8gate.validation.findings import Finding, Status, failed
 from fp8gate.validation.logs import Log
 from fp8gate.validation.logs.log import ENDS_IN_TRACEBACK
 from fp8gate.validation.rules import stability
+from fp8gate.validation.stage_names import CONVERGENCE
 
 SUBJECT = "candidate"
 
@@ -65,7 +66,7 @@ def compare(
         findings.append(Finding("logs", "until", SUBJECT, Status.WARN, message))
     if diverged := _divergence(candidates, [each.whole[:count] for each in watched], metric):
         message = f"no parity: {len(diverged)} of {count} candidate runs diverged, and no seed is dropped"
-        findings += [*diverged, Finding("convergence", "parity", SUBJECT, Status.FAIL, message, limit=margin)]
+        findings += [*diverged, Finding(CONVERGENCE, "parity", SUBJECT, Status.FAIL, message, limit=margin)]
         return Comparison(logs[:count], logs[count:], judged, axis, paired, margin, findings)
 
     _refuse_unaligned(logs, judged)
@@ -190,7 +191,7 @@ def _progress(witnesses: Sequence[Series], count: int, margin: float) -> Finding
     if not min(falls) > margin:
         status = Status.INCONCLUSIVE
         message += f", not more than the margin of {margin:g}%; parity needs a loss that falls, so train for longer"
-    return Finding("convergence", "progress", SUBJECT, status, message, min(falls), margin)
+    return Finding(CONVERGENCE, "progress", SUBJECT, status, message, min(falls), margin)
 
 
 def _stability(watched: Series, count: int, *, paired: bool, margin: float) -> list[Finding]:

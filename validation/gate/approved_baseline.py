@@ -6,6 +6,7 @@ from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.gate.evidence import APPROVED_BASELINE
 from fp8gate.validation.rules import parity
+from fp8gate.validation.stage_names import CONVERGENCE
 
 
 def judge_against_approved(
@@ -33,4 +34,4 @@ def judge_against_approved(
         message += (
             f"; BF16 training itself {'is' if status is Status.FAIL else 'seems'} worse. If that is meant: {cure}"
         )
-    return Finding("convergence", APPROVED_BASELINE, BASELINE, status, message, gap, margin, details=details)
+    return Finding(CONVERGENCE, APPROVED_BASELINE, BASELINE, status, message, gap, margin, details=details)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fp8gate.validation.findings import Status
 from fp8gate.validation.gate.evidence import Evidence
-from fp8gate.validation.gate.policy import STAGES, Policy
+from fp8gate.validation.gate.policy import Policy
+from fp8gate.validation.stage_names import CONVERGENCE, STABILITY, STAGES
 
 
 def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> Iterator[str]:
@@ -28,7 +29,7 @@ def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> I
         yield f"stages={_listed(policy.stages)}"
     if flow.steps < policy.least_steps:
         yield f"train.steps={policy.least_steps}"
-    if flow.long_steps < policy.least_long_steps and "stability" in policy.stages:
+    if flow.long_steps < policy.least_long_steps and STABILITY in policy.stages:
         yield f"stability.long_steps={policy.least_long_steps}"
     if flow.margin is None or flow.margin > policy.largest_margin:
         yield f"parity.margin={policy.largest_margin:g}"
@@ -36,7 +37,7 @@ def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> I
         yield f"parity.least_progress={policy.least_progress:g}"
     if flow.pairs < policy.least_pairs:
         yield f"parity.looks={_listed([policy.least_pairs * times for times in (1, 2, 4)])}"
-    elif flow.stages.get("convergence") == Status.INCONCLUSIVE and flow.seeds:
+    elif flow.stages.get(CONVERGENCE) == Status.INCONCLUSIVE and flow.seeds:
         yield f"parity.seeds={_listed(range(max(flow.seeds) + 1, max(flow.seeds) + 1 + len(flow.seeds)))}"
 
 

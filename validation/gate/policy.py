@@ -8,9 +8,7 @@ from fp8gate.validation.gate import libraries
 from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.gate.pooling import same_trial
 from fp8gate.validation.rules import serving
-
-STAGES = ("conformance", "convergence", "stability", "throughput")
-OPTIONAL_STAGES = ("serving",)
+from fp8gate.validation.stage_names import ALL_STAGES, CONVERGENCE, SERVING, STABILITY, STAGES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +42,8 @@ class Policy:
     allow_unattested: bool = False
 
     def __post_init__(self) -> None:
-        if not self.stages or not set(self.stages) <= {*STAGES, *OPTIONAL_STAGES}:
-            raise ValueError(f"stages must list some of {', '.join(STAGES + OPTIONAL_STAGES)}; got {list(self.stages)}")
+        if not self.stages or not set(self.stages) <= set(ALL_STAGES):
+            raise ValueError(f"stages must list some of {', '.join(ALL_STAGES)}; got {list(self.stages)}")
         if not self.serving_variants or not set(self.serving_variants) <= set(serving.VARIANTS):
             raise ValueError(f"serving_variants must list some of {', '.join(serving.VARIANTS)}")
         if not 0 < self.largest_margin <= 100:
@@ -117,7 +115,7 @@ def _unpooled(run: str, flows: Mapping[str, Evidence]) -> Iterator[str]:
     flow, order = flows[run], list(flows)
     for other in order[order.index(run) + 1 :]:
         earlier = flows[other]
-        is_open = earlier.stages.get("convergence") == Status.INCONCLUSIVE and same_trial(flow, earlier)
+        is_open = earlier.stages.get(CONVERGENCE) == Status.INCONCLUSIVE and same_trial(flow, earlier)
         if is_open and not set(earlier.seeds_seen) <= set(flow.seeds):
             yield f"it left out seeds of the inconclusive flow {other}: run it again, which pools them"
 
@@ -143,13 +141,13 @@ def shortfalls(flow: Evidence, policy: Policy) -> Iterator[str]:
         yield f"it left out {', '.join(missing)}"
     if flow.margin is None or not flow.margin <= policy.largest_margin:
         yield f"its margin is {flow.margin}%, above {policy.largest_margin:g}%"
-    if serving.STAGE in policy.stages and serving.STAGE in flow.stages:
+    if SERVING in policy.stages and SERVING in flow.stages:
         largest = dict.fromkeys(("loss", "kl"), policy.largest_margin)
         largest |= {"accuracy": policy.largest_accuracy_margin, "agreement": policy.largest_agreement_margin}
         yield from serving.shortfalls(flow.serving_margins, policy.serving_variants, largest)
     sizes = {
         "steps": (flow.steps, policy.least_steps),
-        "steps in its long run": (flow.long_steps, policy.least_long_steps if "stability" in policy.stages else 0),
+        "steps in its long run": (flow.long_steps, policy.least_long_steps if STABILITY in policy.stages else 0),
         "pairs at its first look": (flow.pairs, policy.least_pairs),
         "parameters": (flow.parameters, policy.least_parameters),
         "percent as the baseline's least progress": (flow.least_progress, policy.least_progress),

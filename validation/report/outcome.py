@@ -7,9 +7,17 @@ from typing import Any
 
 from fp8gate.validation.arms import BASELINE, Arm
 from fp8gate.validation.findings import Finding, Report, Status, Verdict, worst
+from fp8gate.validation.stage_names import (
+    CONFORMANCE,
+    CONVERGENCE,
+    SERVING,
+    STABILITY,
+    STAGES,
+    THROUGHPUT,
+    TRAINING_STAGES,
+)
 
-STAGES = ("conformance", "convergence", "stability", "throughput")
-COLUMNS = ("recipe", "backend", "conformance", "loss gap, % [99% bounds]", "stability", "speed-up", "verdict")
+COLUMNS = ("recipe", "backend", CONFORMANCE, "loss gap, % [99% bounds]", STABILITY, "speed-up", "verdict")
 EMULATED = "* Emulated: the timings say nothing about FP8 hardware, and never gate."
 SHORT_RUN = "A short run cannot exclude a failure that needs hundreds of billions of tokens."
 
@@ -67,7 +75,7 @@ class Outcome:
     @property
     def recipes(self) -> list[str]:
         """None where the serving stage ran alone, which has its own table."""
-        return [] if list(self.get("config.stages", ())) == ["serving"] else list(self.get("config.recipes", ()))
+        return [] if list(self.get("config.stages", ())) == [SERVING] else list(self.get("config.recipes", ()))
 
     def is_emulated(self, recipe: str) -> bool:
         return recipe in self.get("setup.emulated", ())
@@ -100,7 +108,7 @@ class Outcome:
 
     @property
     def trained(self) -> bool:
-        return bool({"convergence", "stability"} & set(self.get("config.stages", ())))
+        return bool(TRAINING_STAGES & set(self.get("config.stages", ())))
 
     @property
     def reason(self) -> str:
@@ -144,10 +152,10 @@ class Outcome:
         return [
             Cell(recipe),
             Cell(self.get("setup.backends", {}).get(recipe, "?") + mark),
-            _stage(own, "conformance"),
-            self._gap(recipe) or _stage(own, "convergence"),
-            _stage(own, "stability"),
-            self._speed(recipe, mark) or _stage(own, "throughput"),
+            _stage(own, CONFORMANCE),
+            self._gap(recipe) or _stage(own, CONVERGENCE),
+            _stage(own, STABILITY),
+            self._speed(recipe, mark) or _stage(own, THROUGHPUT),
             Cell(verdict.upper(), verdict),
         ]
 
@@ -172,7 +180,7 @@ class Outcome:
             yield f"Recipes not asked for: {', '.join(recipes)}."
         if emulated := self.get("setup.emulated"):
             yield f"FP8 hardware, for {', '.join(emulated)}: emulation tests neither its kernels nor its speed."
-        if "serving" in self.get("config.stages", ()):
+        if SERVING in self.get("config.stages", ()):
             yield "A server's own kernels: the serving stage casts exactly, and sums in FP32."
         if excluded := self.get("config.layers.exclude"):
             yield f"Layers that stay in BF16: {', '.join(excluded)}."

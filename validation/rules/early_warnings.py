@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.stage_names import STABILITY
 
 WATCH = "watch/"
 """Starts the name of a reading: `watch/LAYER/ROLE/QUANTITY`."""
@@ -105,7 +106,7 @@ class EarlyWarnings:
         if not (judged := [self.nearest[each] for each in quantities if each in self.nearest]):
             read = any(name.rpartition("/")[2] in quantities for name in self._series)
             why = "too few readings; lower stability.watch_interval" if read else "no readings in this model and recipe"
-            return Finding("stability", check, subject, Status.SKIPPED, why, required=False)
+            return Finding(STABILITY, check, subject, Status.SKIPPED, why, required=False)
         shown = max(judged, key=lambda each: each.level / each.limit)
         status, message = Status.PASS, f"no warning; nearest its limit, {shown}"
         if alarms := [alarm for alarm in self.alarms if alarm.quantity in quantities]:
@@ -115,7 +116,7 @@ class EarlyWarnings:
                 message += f" and {len(others) - LAYERS_NAMED} more" * (len(others) > LAYERS_NAMED)
             message += f"; {RULES[shown.quantity].advice}"
         details = {"layer": shown.layer, "part": shown.role, "step": shown.step}
-        return Finding("stability", check, subject, status, message, shown.level, shown.limit, details=details)
+        return Finding(STABILITY, check, subject, status, message, shown.level, shown.limit, details=details)
 
 
 def replay(curves: Iterable[Curve], steps: int) -> EarlyWarnings:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fp8gate.validation.curve import Floats
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.stage_names import CONVERGENCE
 
 RISK_PER_LOOK = 0.01
 """One-sided. Over three looks, a gap equal to the margin passes at most 3% of the time."""
@@ -144,4 +145,4 @@ def judge_parity(
     elif estimate.mean < -margin:
         status = Status.WARN
         message += "; the candidate is better by more than the margin, so check that the arms differ in precision only"
-    return Finding("convergence", check, subject, status, message, estimate.mean, margin, details=details)
+    return Finding(CONVERGENCE, check, subject, status, message, estimate.mean, margin, details=details)

@@ -8,6 +8,7 @@ import numpy as np
 from fp8gate.validation.arms import Arm
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules.detectors import FIFTHS
+from fp8gate.validation.stage_names import STABILITY
 
 TRAIN_EVENNESS = "train/expert_evenness"
 ROUTING = "routing/"
@@ -38,7 +39,7 @@ def judge_routing(pairs: Pairs, subject: str) -> list[Finding]:
         return []
     if len(recorded) > 1:
         message = "some arms have no record of their routing; delete them to run them again"
-        return [Finding("stability", check, subject, Status.SKIPPED, message) for check in ("expert_load", "routing")]
+        return [Finding(STABILITY, check, subject, Status.SKIPPED, message) for check in ("expert_load", "routing")]
     return [_load(pairs, subject), _routing(pairs, subject)]
 
 
@@ -48,10 +49,10 @@ def _load(pairs: Pairs, subject: str) -> Finding:
     message = f"the experts' load is at least {least.value:.2f} times as even as the baseline's, {least.where}"
     if len(pairs) > 1 and max(by_pair).value < RATIO_FAILURE:
         message += f"; under {RATIO_FAILURE:.2f} with every seed, so the routing collapses in FP8"
-        return Finding("stability", "expert_load", subject, Status.FAIL, message, least.value, RATIO_FAILURE)
+        return Finding(STABILITY, "expert_load", subject, Status.FAIL, message, least.value, RATIO_FAILURE)
     status = Status.PASS if least.value >= RATIO_WARNING else Status.WARN
     message += f" (limit {RATIO_WARNING:g})"
-    return Finding("stability", "expert_load", subject, status, message, least.value, RATIO_WARNING)
+    return Finding(STABILITY, "expert_load", subject, status, message, least.value, RATIO_WARNING)
 
 
 def _routing(pairs: Pairs, subject: str) -> Finding:
@@ -67,12 +68,12 @@ def _routing(pairs: Pairs, subject: str) -> Finding:
         for step, value in zip(arm.curves[name].steps, arm.curves[name].values, strict=True)
     ]
     if not changes:
-        return Finding("stability", "routing", subject, Status.SKIPPED, f"{message}; no routes were compared with BF16")
+        return Finding(STABILITY, "routing", subject, Status.SKIPPED, f"{message}; no routes were compared with BF16")
     changed = max(changes)
     message += f"; in BF16 at most {changed.value:.1%} of the routes change, {changed.where} (limit {MOST_CHANGED:.0%})"
     calm = changed.value <= MOST_CHANGED and _distance(entropy) <= 1 / RATIO_WARNING
     status, details = Status.PASS if calm else Status.WARN, {"entropy_ratio": entropy.value}
-    return Finding("stability", "routing", subject, status, message, changed.value, MOST_CHANGED, details=details)
+    return Finding(STABILITY, "routing", subject, status, message, changed.value, MOST_CHANGED, details=details)
 
 
 def _ratios(candidate: Arm, baseline: Arm, kind: str) -> Iterator[Reading]:

@@ -9,8 +9,8 @@ import numpy as np
 from fp8gate.validation.curve import Floats
 from fp8gate.validation.findings import Finding, Status, worst
 from fp8gate.validation.rules.parity import Estimate, gap, paired
+from fp8gate.validation.stage_names import SERVING
 
-STAGE = "serving"
 CHECKPOINT = "checkpoint"
 """The subject of the findings where no recipe trained the weights."""
 VARIANTS = ("ocp", "ocp_kv", "fnuz", "fnuz_kv")
@@ -65,7 +65,7 @@ def judge_variant(
     """`margins` has one for each of `MEASURES`."""
     if broken := int(np.count_nonzero(~np.isfinite(candidate.loss + candidate.kl))):
         message = f"{describe(variant)}: the loss is NaN or infinite in {broken} of {len(candidate.loss)} windows"
-        return [Finding(STAGE, f"{variant}/loss", subject, Status.FAIL, message, limit=margins["loss"])]
+        return [Finding(SERVING, f"{variant}/loss", subject, Status.FAIL, message, limit=margins["loss"])]
     own = {
         "loss": {"fp8": float(candidate.loss.mean()), "bf16": float(baseline.loss.mean())},
         "kl": {"nats": float(candidate.kl.mean())},
@@ -82,7 +82,7 @@ def judge_variant(
             message += _outlook(found, margin, tokens)
         details = {"lower": found.lower, "upper": found.upper, "tokens": tokens, **own[measure]}
         check = f"{variant}/{measure}"
-        findings.append(Finding(STAGE, check, subject, status, message, found.mean, margin, details=details))
+        findings.append(Finding(SERVING, check, subject, status, message, found.mean, margin, details=details))
     return findings
 
 
@@ -104,7 +104,7 @@ def judge_learned(baseline: Answers, vocabulary: int, least_progress: float, *, 
             f"; that is not {least_progress:g}% better, so the comparison means little: check that the model is "
             "trained and that the data has its tokenizer"
         )
-    return Finding(STAGE, "baseline", subject, status, message, progress, least_progress, details={"loss": loss})
+    return Finding(SERVING, "baseline", subject, status, message, progress, least_progress, details={"loss": loss})
 
 
 def describe(variant: str) -> str:
@@ -117,7 +117,7 @@ def margins_of(findings: Iterable[Finding]) -> dict[str, float]:
     return {
         each.check: each.limit
         for each in findings
-        if each.stage == STAGE and each.check.partition("/")[2] in MEASURES and each.limit is not None
+        if each.stage == SERVING and each.check.partition("/")[2] in MEASURES and each.limit is not None
     }
 
 
@@ -136,7 +136,7 @@ def table(findings: Iterable[Finding]) -> list[tuple[str, ...]]:
     grouped: dict[tuple[str, str], dict[str, Finding]] = {}
     for each in findings:
         variant, _, measure = each.check.partition("/")
-        if each.stage == STAGE and measure in MEASURES:
+        if each.stage == SERVING and measure in MEASURES:
             grouped.setdefault((each.subject, variant), {})[measure] = each
     rows = [(*key, *_cells(found), worst(found.values()).upper()) for key, found in grouped.items()]
     head = ("served", "as", "loss gap, %", "KL, nats", "accuracy lost, points", "agreement, %", "verdict")

@@ -8,6 +8,7 @@ from typing import Self
 
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules.parity import Estimate
+from fp8gate.validation.stage_names import THROUGHPUT
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def judge_slowdown(
     message = f"a step takes {slower:+.1f}% [{lower:+.1f}, {upper:+.1f}] against {source}"
     if emulated:
         message += "; emulated, so this says nothing about FP8 hardware"
-        return Finding("throughput", "slowdown", subject, Status.WARN, message, slower)
+        return Finding(THROUGHPUT, "slowdown", subject, Status.WARN, message, slower)
     message += f"; the most allowed is {most:g}%"
     if status is Status.INCONCLUSIVE:
         message += "; more throughput.rounds may settle it"
@@ -55,7 +56,7 @@ def judge_slowdown(
             message += f"; BF16's takes {_percent(in_bf16.mean):+.1f}%, which points to {where}"
         message += "; to accept it, run this commit without throughput.most_slowdown"
     details = {"lower": lower, "upper": upper, "held": float(status is Status.PASS)}
-    return Finding("throughput", "slowdown", subject, status, message, slower, most, details=details)
+    return Finding(THROUGHPUT, "slowdown", subject, status, message, slower, most, details=details)
 
 
 def _percent(log_ratio: float) -> float:

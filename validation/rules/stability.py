@@ -10,6 +10,7 @@ from fp8gate.validation.curve import Curve
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import detectors, parity
 from fp8gate.validation.rules.detectors import divergence, lone_spikes
+from fp8gate.validation.stage_names import STABILITY
 
 __all__ = ["check_alone", "check_groups", "check_pairs", "check_run", "divergence", "lone_spikes"]
 
@@ -63,7 +64,7 @@ def check_groups(
 
 
 def _finding(check: str, subject: str, status: Status, message: str, **fields: Any) -> Finding:
-    return Finding("stability", check, subject, status, message, **fields)
+    return Finding(STABILITY, check, subject, status, message, **fields)
 
 
 def _metric(curves: Sequence[Curve]) -> str:

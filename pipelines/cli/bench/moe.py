@@ -11,6 +11,7 @@ from fp8gate.stages.tools.bench.moe.cases import MODELS, ROUTINGS, TOKENS, Shape
 from fp8gate.validation.atomic_files import write_text
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
+from fp8gate.validation.stage_names import THROUGHPUT
 
 BACKENDS = ("native", "te", "torchao", "emulated")
 GPU_BACKENDS = ("native", "te")
@@ -89,7 +90,7 @@ def run(args: argparse.Namespace) -> Report:
     refusals = {(str(contender), why) for (_, contender), why in sweep.refused.items()}
     findings = [*moe_report.judge(points, on_gpu=on_gpu)]
     findings += [
-        Finding("throughput", "speed", who, Status.SKIPPED, why, required=False) for who, why in sorted(refusals)
+        Finding(THROUGHPUT, "speed", who, Status.SKIPPED, why, required=False) for who, why in sorted(refusals)
     ]
     report = Report(findings, extra={"bench": record})
 

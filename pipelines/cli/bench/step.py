@@ -13,6 +13,7 @@ from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.atomic_files import write_text
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
+from fp8gate.validation.stage_names import THROUGHPUT
 
 GPU_BACKENDS = ("native", "native-swiglu", "te", "te-layer", "torchao")
 GPU_ROUNDS, LEAST_ROUNDS = 9, 3
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace) -> Report:
     ]
     findings = step_report.judge(points, case, args.least_speedup)
     findings += [
-        Finding("throughput", "speed", str(each), Status.SKIPPED, why, required=False) for each, why in refused.items()
+        Finding(THROUGHPUT, "speed", str(each), Status.SKIPPED, why, required=False) for each, why in refused.items()
     ]
     report = Report(findings, extra={"bench": record})
 

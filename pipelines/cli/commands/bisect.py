@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status, Verdict
+from fp8gate.validation.stage_names import CONFORMANCE, CONVERGENCE, STABILITY, THROUGHPUT
 
 if TYPE_CHECKING:
     from fp8gate.pipelines.per_commit.bisection import Check, Judge
     from fp8gate.pipelines.per_commit.flow_process import Settings
     from fp8gate.validation.gate.evidence import Evidence
 
-BY_COST = ("conformance", "throughput", "convergence", "stability")
+BY_COST = (CONFORMANCE, THROUGHPUT, CONVERGENCE, STABILITY)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

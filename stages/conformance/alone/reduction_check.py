@@ -10,9 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fp8gate.stages.conformance.case_results import STAGE
 from fp8gate.stages.conformance.sample_tensors import in_bf16, stream
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.stage_names import CONFORMANCE
 
 ROWS = 256
 BF16_NOISE = 1.7e-3
@@ -69,9 +69,9 @@ def _judge(check: str, total: str, got: Tensor, exact: Tensor, subject: str) -> 
     limit = FP32_SUM + ROW_NOISE_FACTOR * averaging * min(most_scatter, scatter)
     if drift <= limit and scatter <= most_scatter:
         message = f"The {check}'s {total} is summed in FP32 (rows are off by {drift:.1e}, limit {limit:.1e})."
-        return Finding(STAGE, check, subject, Status.PASS, message, drift, limit)
+        return Finding(CONFORMANCE, check, subject, Status.PASS, message, drift, limit)
     if drift <= limit:
         message = f"The {check}'s values are off by {scatter:.1e} (limit {most_scatter:.1e}): more than BF16 explains."
-        return Finding(STAGE, check, subject, Status.FAIL, message, scatter, most_scatter)
+        return Finding(CONFORMANCE, check, subject, Status.FAIL, message, scatter, most_scatter)
     message = f"The {check}'s rows are off by {drift:.1e} (limit {limit:.1e}): sum its {total} in FP32 and keep it so."
-    return Finding(STAGE, check, subject, Status.FAIL, message, drift, limit)
+    return Finding(CONFORMANCE, check, subject, Status.FAIL, message, drift, limit)

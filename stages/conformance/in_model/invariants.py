@@ -18,6 +18,7 @@ from fp8gate.stages.training.arm import Probes, evaluate
 from fp8gate.stages.training.probes.gemm_check import error_and_gain
 from fp8gate.stages.training.trainer import Trainer, blocks_of
 from fp8gate.validation.findings import Finding, Status, failed
+from fp8gate.validation.stage_names import CONFORMANCE
 
 NewTrainer = Callable[[Config], Trainer]
 
@@ -45,13 +46,13 @@ def check_model(new_trainer: NewTrainer, config: Config, evidence: Path | None =
         trainer.step()
         while trainer.steps_done < INTERRUPTION:
             probes.step(lambda step, metrics: None)
-        findings = probes.findings("conformance")
+        findings = probes.findings(CONFORMANCE)
         assert trainer.backend
         subject = trainer.backend.recipe.name
         with trainer.whole():
             findings += check_model_reductions(trainer.model, trainer.device, subject)
         findings += _reduction(trainer, subject)
-    finding = functools.partial(Finding, "conformance", subject=subject)
+    finding = functools.partial(Finding, CONFORMANCE, subject=subject)
     if failed(findings):
         return findings
     try:
@@ -73,7 +74,7 @@ def _reduction(trainer: Trainer, subject: str) -> list[Finding]:
     message = (
         f"the engine's gradient is {error:.2g} from the mean over ranks and micro-batches (limit {REDUCTION_ERROR:g})"
     )
-    return [Finding("conformance", "reduction", subject, status, message, error, REDUCTION_ERROR)]
+    return [Finding(CONFORMANCE, "reduction", subject, status, message, error, REDUCTION_ERROR)]
 
 
 def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., Finding]) -> list[Finding]:

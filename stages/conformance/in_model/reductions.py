@@ -10,6 +10,7 @@ from fp8gate.stages.conformance.alone.layer_runner import activation_dtype
 from fp8gate.stages.conformance.alone.reduction_check import check_reductions
 from fp8gate.stages.training.models.llama import Attention
 from fp8gate.validation.findings import Finding, Status, first_worst
+from fp8gate.validation.stage_names import CONFORMANCE
 
 KEYS = 256
 """A square, so that attention's 1 / sqrt(width) is exact."""
@@ -33,7 +34,7 @@ def check_model_reductions(model: nn.Module, device: torch.device, subject: str)
     return [
         first_worst(findings)
         if findings
-        else Finding("conformance", check, subject, Status.SKIPPED, f"no {check} of a known kind", required=False)
+        else Finding(CONFORMANCE, check, subject, Status.SKIPPED, f"no {check} of a known kind", required=False)
         for check, findings in found.items()
     ]
 

@@ -14,6 +14,7 @@ from fp8gate.stages.training.engines.rank_group import Ranks
 from fp8gate.stages.training.engines.rank_process import beat
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import parity
+from fp8gate.validation.stage_names import THROUGHPUT
 
 WARM_UP_ROUNDS, ROUNDS, CALLS = 2, 9, 3
 PASSES = {"forward": "forward", "both": "forward and backward"}
@@ -38,7 +39,7 @@ def time_sharded(ranks: Ranks, job: Job, tokens: int, *, on_fp8_hardware: bool) 
         message += "." if on_fp8_hardware else "; this says nothing about FP8 hardware with a GPU for each rank."
         details = {"seconds": own, "bf16_seconds": bf16, "lower": lower, "upper": upper, "tokens": tokens}
         status, subject = Status.PASS if on_fp8_hardware else Status.WARN, job.subject.recipe.name
-        findings.append(Finding("throughput", f"speed_{kind}", subject, status, message, speedup, None, False, details))
+        findings.append(Finding(THROUGHPUT, f"speed_{kind}", subject, status, message, speedup, None, False, details))
     return findings
 
 

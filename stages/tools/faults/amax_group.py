@@ -11,6 +11,7 @@ from fp8gate.stages.training.engines.data_parallel import RankTrainer
 from fp8gate.stages.training.engines.local import Plan
 from fp8gate.stages.training.engines.rank_group import Ranks
 from fp8gate.validation.findings import Finding
+from fp8gate.validation.stage_names import CONFORMANCE
 
 RANKS = 2
 PROBED_STEPS = 2
@@ -46,4 +47,4 @@ def probe(trainer_class: type[RankTrainer], config: Config, seed: int) -> list[F
             each.step()
         for _ in range(PROBED_STEPS):
             probes.step(lambda step, metrics: None)
-        return probes.findings("conformance")
+        return probes.findings(CONFORMANCE)

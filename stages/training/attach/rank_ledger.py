@@ -18,8 +18,8 @@ from fp8gate.stages.training.probes.ledger import LAYERS_NAMED, LEAST_GAIN, Ledg
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.attestation import Order
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.stage_names import CONVERGENCE
 
-STAGE = "convergence"
 FP8_MULTIPLE = 16
 """Tensor cores take only widths that divide by this, so converters leave other layers in BF16."""
 
@@ -142,11 +142,11 @@ class Account(Ledger):
         subject = self.order.precision or (self.recipe.name if self.recipe else BASELINE)
 
         def finding(check: str, status: Status, message: str) -> Finding:
-            return Finding(STAGE, check, subject, status, message)
+            return Finding(CONVERGENCE, check, subject, status, message)
 
         if self.steps:
             share = self.fp8_flops / max(self.flops.total(), 1)
-            found = [self._with_cause(each) for each in self.findings(STAGE, subject, share, self.left_out)]
+            found = [self._with_cause(each) for each in self.findings(CONVERGENCE, subject, share, self.left_out)]
         else:
             advice = "attach the module that the loop calls, after wrapping it, and step a torch optimiser"
             found = [finding("audit", Status.INCONCLUSIVE, f"no training step was probed: {advice}")]

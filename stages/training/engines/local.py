@@ -24,6 +24,7 @@ from fp8gate.stages.training.trainer import Trainer
 from fp8gate.stages.training.workload import open_workload
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status, Verdict, failed
+from fp8gate.validation.stage_names import CONFORMANCE, SERVING
 
 T = TypeVar("T")
 
@@ -100,7 +101,7 @@ class Plan:
             loss = trainer.loss(trainer.micro_batches()[0])
         if not (isinstance(loss, Tensor) and loss.ndim == 0):
             raise CannotJudge(f"the loss must be a scalar tensor, got {getattr(loss, 'shape', type(loss).__name__)}")
-        if "serving" in self.config.stages:
+        if SERVING in self.config.stages:
             require_servable(self.config, self.workload)
         return trainer.model
 
@@ -113,7 +114,7 @@ def _check_own_classes(backend: Own, seed: int) -> Report:
             backend.build(cls, backend.multiple, backend.multiple)
         except TypeError as error:
             message = f"{cls.__name__} is checked inside the model only: it cannot be built alone ({error})"
-            whole.findings.append(Finding("conformance", "class", recipe.name, Status.WARN, message))
+            whole.findings.append(Finding(CONFORMANCE, "class", recipe.name, Status.WARN, message))
             continue
         build = functools.partial(backend.build, cls)
         subject = replace(layer_of_backend(backend), target=f"{cls.__module__}:{cls.__qualname__}", build=build)

@@ -11,7 +11,8 @@ from fp8gate.validation.arms import ArmWriter, Request, read_arm
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
 from fp8gate.validation.gate.evidence import Decision, Evidence
-from fp8gate.validation.gate.policy import STAGES, judge
+from fp8gate.validation.gate.policy import judge
+from fp8gate.validation.stage_names import STAGES
 
 RELEASE = load_policy(None, None, default="release")
 STARTED = Evidence(

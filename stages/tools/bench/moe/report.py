@@ -12,6 +12,7 @@ from fp8gate.stages.tools.bench.moe.contenders import Contender
 from fp8gate.stages.tools.bench.moe.measure import ERROR_LIMIT, Point
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.stage_names import THROUGHPUT
 
 Curves = dict[Contender, list[Point]]
 """Each in the order of its tokens."""
@@ -47,14 +48,14 @@ def judge(points: Sequence[Point], *, on_gpu: bool) -> Iterator[Finding]:
                 f"product's (limit {ERROR_LIMIT:.0%})."
             )
             status = Status.PASS if right else Status.FAIL
-            yield Finding("throughput", "error", subject, status, message, worst.error, ERROR_LIMIT)
+            yield Finding(THROUGHPUT, "error", subject, status, message, worst.error, ERROR_LIMIT)
             if contender.recipe == BASELINE or not right:
                 continue
             if on_gpu and contender.backend != "emulated":
                 yield _crossover(subject, curve, fastest_bf16(curves))
             else:
                 message = "FP8 was emulated, so its speed says nothing: run this on a GPU with FP8 tensor cores."
-                yield Finding("throughput", "crossover", subject, Status.SKIPPED, message)
+                yield Finding(THROUGHPUT, "crossover", subject, Status.SKIPPED, message)
 
 
 def _crossover(subject: str, curve: Sequence[Point], baselines: Sequence[Point]) -> Finding:
@@ -68,7 +69,7 @@ def _crossover(subject: str, curve: Sequence[Point], baselines: Sequence[Point])
             message += f" At {own.case.tokens} the main cause is {cause}: {figures}."
     details = {f"speedup at {each.case.tokens}": each.speedup for each in curve}
     status = Status.PASS if tokens else Status.WARN
-    return Finding("throughput", "crossover", subject, status, message, tokens, details=details)
+    return Finding(THROUGHPUT, "crossover", subject, status, message, tokens, details=details)
 
 
 def fastest_bf16(curves: Curves) -> list[Point]:

@@ -9,6 +9,7 @@ from fp8gate.stages.training.probes.gemm_check import BF16_ERROR
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import parity
+from fp8gate.validation.stage_names import THROUGHPUT
 
 GROSS_ERRORS = {False: 0.5, True: 0.8}
 """Of the worst weight gradient against BF16's, by `Case.whole`. A lost gradient gives 1. Healthy recipes give 0.15 in
@@ -26,7 +27,7 @@ def judge(points: Sequence[Point], case: Case, least: float | None) -> list[Find
         rates["peak_bytes"] = float(point.peak_bytes)
         if point.recipe == BASELINE:
             message = f"{1000 * point.seconds:.1f} ms a step"
-            findings.append(Finding("throughput", "speed", name, Status.PASS, message, required=False, details=rates))
+            findings.append(Finding(THROUGHPUT, "speed", name, Status.PASS, message, required=False, details=rates))
             continue
         cause = UNKNOWN
         if splits := _splits(point, points):
@@ -47,7 +48,7 @@ def _judge_error(point: Point, limit: float) -> Finding:
         status = Status.PASS
     else:
         message += f" (limit {limit}), so its time means nothing; run the conformance stage"
-    return Finding("throughput", "error", str(point.contender), status, message, point.error, limit)
+    return Finding(THROUGHPUT, "error", str(point.contender), status, message, point.error, limit)
 
 
 def rows(points: Sequence[Point]) -> list[list[str]]:

@@ -18,6 +18,7 @@ from fp8gate.validation.attestation import FOLDER, ORDER, OUTPUT_VARIABLE, Order
 from fp8gate.validation.credentials import scrubbed
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.stage_names import CONVERGENCE
 
 LOWEST_IS_WORST = ("/gain", "/scale")
 
@@ -84,7 +85,7 @@ def run_arm(
         seen = next(record.steps for record in records if record.steps != request.steps)
         doubts.append(f"attach counted {seen} optimiser steps, not {request.steps}")
     if doubts:
-        findings.append(Finding("convergence", "log", request.precision, Status.INCONCLUSIVE, "; ".join(doubts)))
+        findings.append(Finding(CONVERGENCE, "log", request.precision, Status.INCONCLUSIVE, "; ".join(doubts)))
     return manifest, findings
 
 

@@ -13,13 +13,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.convergence.stage import Pair
-from fp8gate.stages.stability.stage import judge_long_run
+from fp8gate.stages.stability.judging import judge_long_run
 from fp8gate.stages.tools.faults.outlier import GrowsAnOutlier
-from fp8gate.stages.training.engines.local import Plan
-from fp8gate.stages.training.long_run import run_request
+from fp8gate.stages.training.engines.local import LocalEngine
+from fp8gate.stages.training.engines.protocol import ArmJob
+from fp8gate.stages.training.engines.run_arm import run_arm
 from fp8gate.validation.arms import BASELINE, LONG, TRAIN_LOSS, ArmWriter, Request, read_arm
 from fp8gate.validation.findings import Status
+from fp8gate.validation.pairs import Pair
 from fp8gate.validation.rules import early_warnings, parity
 from fp8gate.validation.rules.live_divergence import WINDOW
 
@@ -27,16 +28,16 @@ MOVED_PERCENT = 0.5
 """The loss has moved from the step at which its median gap to BF16 over a window passes this for good."""
 
 
-class WithOutlier(Plan):
+class WithOutlier(LocalEngine):
     def trainer(self, config, *, seed, backend):
         return GrowsAnOutlier(config, self.workload, self.device, seed=seed, backend=backend)
 
 
-def trained(plan, request, folder):
+def trained(engine, request, folder):
     folder = folder / f"{request.precision}-seed{request.seed}"
     if not folder.is_dir():
         with ArmWriter(folder, request) as writer, tempfile.TemporaryDirectory() as work:
-            writer.finish(*run_request(plan, writer, request, None, Path(work) / "checkpoints"))
+            writer.finish(*run_arm(engine, writer, ArmJob(request=request, checkpoints=Path(work) / "checkpoints")))
     return read_arm(folder)
 
 
@@ -56,10 +57,10 @@ def main():
     parser.add_argument("--outlier", action="store_true")
     args = parser.parse_intermixed_args()
     config = load_config(["stability.long_steps=1700", "probes.interval=1000", *args.overrides])
-    plan, steps = (WithOutlier if args.outlier else Plan)(config), config.stability.long_steps
+    engine, steps = (WithOutlier if args.outlier else LocalEngine)(config), config.stability.long_steps
     for index in range(args.runs):
         recipe, seed = config.recipes[index % len(config.recipes)], args.seed + index // 2
-        arm, baseline = (trained(plan, Request(name, seed, steps, LONG), args.folder) for name in (recipe, BASELINE))
+        arm, baseline = (trained(engine, Request(name, seed, steps, LONG), args.folder) for name in (recipe, BASELINE))
         nearest = early_warnings.replay(arm.curves.values(), steps).nearest
         print(f"{arm.request}: share of each limit reached:")
         print("  " + ", ".join(f"{key} {each.level / each.limit:.2f}" for key, each in sorted(nearest.items())))

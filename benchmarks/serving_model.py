@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from fp8gate.pipelines.cli import main as fp8gate
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.serving.stage import held_out_windows, judge_serving
+from fp8gate.stages.serving.evaluation import held_out_windows, judge_serving
 from fp8gate.stages.training.data.corpus import python_source
 from fp8gate.stages.training.environment import choose_device
 from fp8gate.stages.training.workload import open_workload

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fp8gate.conf.ranges import within
 
@@ -14,6 +14,9 @@ Argument = str | int | float
 
 @dataclass(frozen=True, kw_only=True)
 class CommandConfig:
+    implementation: ClassVar[str] = "fp8gate.stages.training.engines.command.engine:CommandEngine"
+    built_in_loop: ClassVar[bool] = False
+
     kind: Literal["command"]
     ranks: int
     command: tuple[Argument, ...] | str | None

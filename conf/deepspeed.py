@@ -1,13 +1,16 @@
 """The settings of `engine=deepspeed`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fp8gate.conf.ranges import within
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSpeedConfig:
+    implementation: ClassVar[str] = "fp8gate.stages.training.engines.deepspeed:DeepSpeedEngine"
+    built_in_loop: ClassVar[bool] = True
+
     kind: Literal["deepspeed"]
     ranks: int
     zero: int | None = None

@@ -1,7 +1,11 @@
-"""What trains an arm. `engine.kind` chooses the schema, and every one has `ranks`, the devices that an arm takes."""
+"""The one list of the engines, which train arms. `engine.kind` chooses the class of their settings.
+
+Every class has `ranks`, the devices that an arm takes; `implementation`, the engine's own class; and `built_in_loop`,
+which is true if fp8gate builds the model and takes its steps, so that it can also check and time them apart.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fp8gate.conf.command import CommandConfig
 from fp8gate.conf.deepspeed import DeepSpeedConfig
@@ -9,6 +13,9 @@ from fp8gate.conf.deepspeed import DeepSpeedConfig
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
+    implementation: ClassVar[str] = "fp8gate.stages.training.engines.local:LocalEngine"
+    built_in_loop: ClassVar[bool] = True
+
     kind: Literal["torch"]
     ranks: int
 
@@ -17,5 +24,5 @@ class EngineConfig:
             raise ValueError(f"ranks must be 1 for engine=torch, got {self.ranks}")
 
 
-Engine = EngineConfig | DeepSpeedConfig | CommandConfig
+AnyEngineConfig = EngineConfig | DeepSpeedConfig | CommandConfig
 ENGINES = {"torch": EngineConfig, "deepspeed": DeepSpeedConfig, "command": CommandConfig}

@@ -6,7 +6,7 @@ from typing import Literal
 
 from fp8gate.conf import workload
 from fp8gate.conf.cluster import ClusterConfig
-from fp8gate.conf.engines import Engine
+from fp8gate.conf.engines import AnyEngineConfig
 from fp8gate.conf.engines import EngineConfig as EngineConfig
 from fp8gate.conf.long_runs import MOST_STEPS, StabilityConfig
 from fp8gate.conf.ranges import distinct, within
@@ -129,7 +129,7 @@ class Config:
     device: Literal["auto", "cpu", "cuda"]
     workers: int | None
     """How many arms run at once; if unset, one per CPU core up to 8, or one per GPU, over `engine.ranks`."""
-    engine: Engine
+    engine: AnyEngineConfig
     model: workload.LlamaConfig | workload.MoeConfig | workload.HuggingFaceConfig | workload.CustomConfig
     data: workload.TextConfig | workload.TokensConfig | workload.CustomConfig
     loss: workload.Call | None
@@ -157,7 +157,7 @@ class Config:
         workload.require_target("optimiser", self.optimiser)
         if self.own_layers and self.backend != "auto":
             raise ValueError(f"a model with own_layers is its own backend; leave out backend={self.backend}")
-        if self.engine.kind == "command":
+        if not self.engine.built_in_loop:
             self._refuse_what_needs_our_loop()
         for name in self.metrics:
             workload.require_metric_name(name)

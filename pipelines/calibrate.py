@@ -1,29 +1,25 @@
 """Training a calibration's arms. They are kept like any others, but are no evidence for or against a tree."""
 
-import copy
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from fp8gate.conf.schema import Config
-from fp8gate.pipelines.jobs import command as own_trainer
-from fp8gate.pipelines.jobs import stages as jobs
-from fp8gate.pipelines.reuse.survey import Setup, folder_name
+from fp8gate.pipelines.jobs import arm
+from fp8gate.pipelines.jobs.engine import survey
+from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
 from fp8gate.pipelines.runtime.home import make_home, new_log
 from fp8gate.pipelines.runtime.progress import Meter
-from fp8gate.pipelines.workers.local import Advance, Workers
+from fp8gate.pipelines.workers.local import Workers
+from fp8gate.stages.convergence.judging import judge_baseline, judge_convergence
 from fp8gate.stages.convergence.odds import STAGE, judge_control, judge_odds
-from fp8gate.stages.convergence.pairing import judge_arms
-from fp8gate.stages.convergence.stage import EVALUATIONS, Pair, judge_baseline, judge_convergence
-from fp8gate.validation.arms import BASELINE, Arm, ArmWriter, Request, read_arm
+from fp8gate.stages.training.engines.protocol import ArmJob
+from fp8gate.validation.arms import BASELINE, Arm, Request, read_arm
 from fp8gate.validation.credentials import scrubbed
 from fp8gate.validation.findings import Finding, Report, Status
-
-if TYPE_CHECKING:
-    from fp8gate.stages.training.arm import Sink
-    from fp8gate.stages.training.engines.local import Plan
+from fp8gate.validation.pairs import EVALUATIONS, Pair
+from fp8gate.validation.rules.pairing import judge_arms
 
 FIRST_SEED = 1_000_000
 """Far from a flow's seeds, so that what is learnt here does not choose the verdict there."""
@@ -35,7 +31,7 @@ def calibrate(config: Config, directory: Path, count: int) -> Report:
     home, steps, seeds = make_home(), config.train.steps, range(FIRST_SEED, FIRST_SEED + count)
     with scrubbed(new_log()) as log, Workers(directory, log) as workers, Meter() as meter:
         workers.grow_to(1)
-        setup = workers.call(meter.advance, jobs.survey, config)
+        setup = workers.call(meter.advance, survey, config)
         threads = ThreadPoolExecutor(workers.spread(setup.hardware["device"], config.engine.ranks, config.workers))
 
         def train(requests: Sequence[Request], *, degraded: bool = False) -> list[Arm]:
@@ -44,8 +40,16 @@ def calibrate(config: Config, directory: Path, count: int) -> Report:
                 if folder.is_dir():
                     meter.advance(steps)
                 else:
-                    job = _control if degraded else jobs.arm
-                    workers.call(meter.advance, job, config, setup, request, folder, home / "evidence" / STAGE)
+                    job = ArmJob(request=request, degraded=degraded)
+                    workers.call(
+                        meter.advance,
+                        arm.train,
+                        config,
+                        setup,
+                        job,
+                        folder,
+                        None if degraded else home / "evidence" / STAGE,
+                    )
                 return read_arm(folder)
 
             meter.begin(
@@ -73,27 +77,7 @@ def calibrate(config: Config, directory: Path, count: int) -> Report:
 
 def _judge_healthy(pairs: Sequence[Pair], config: Config) -> list[Finding]:
     """A candidate that is broken gives no odds for a healthy one."""
-    found = judge_convergence(pairs, config.parity) + (judge_arms(pairs) if config.engine.kind == "command" else [])
+    found = judge_convergence(pairs, config.parity) + judge_arms(pairs)
     measured_gap = [each for each in found if each.check in EVALUATIONS and "gaps" in each.details]
     broken = [each for each in found if each.status in (Status.FAIL, Status.INCONCLUSIVE) and each not in measured_gap]
     return broken or judge_odds(pairs, config.parity)
-
-
-def _control(advance: Advance, config: Config, setup: Setup, request: Request, folder: Path, evidence: Path) -> None:
-    if config.engine.kind == "command":
-        own_trainer.arm(advance, config, setup, request, folder, degrade=True)
-        return
-    with ArmWriter(folder, request) as writer:
-        writer.finish(*jobs.plan_for(config, setup).run(_train_degraded, writer, request))
-    advance(request.steps)
-
-
-def _train_degraded(plan: "Plan", sink: "Sink", request: Request) -> tuple[dict[str, Any], list[Finding]]:
-    from fp8gate.stages.training.arm import train_arm
-    from fp8gate.stages.training.attach.degrade import degrade
-
-    backend = copy.copy(healthy := plan.backends[request.precision])
-    vars(backend)["linear"] = lambda master: degrade(healthy.linear(master))
-    config = replace(plan.config, train=replace(plan.config.train, steps=request.steps))
-    with plan.trainer(config, seed=request.seed, backend=backend) as trainer:
-        return train_arm(trainer, sink)

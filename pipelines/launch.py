@@ -13,32 +13,23 @@ import httpx
 from filelock import FileLock
 
 from fp8gate.conf.schema import Config
-from fp8gate.pipelines.jobs import command as own_trainer
-from fp8gate.pipelines.jobs import stages as jobs
-from fp8gate.pipelines.reuse import fingerprints
-from fp8gate.pipelines.reuse.survey import Setup
+from fp8gate.pipelines.jobs.engine import survey
 from fp8gate.pipelines.runtime.git import Revision
 from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk, new_log
 from fp8gate.pipelines.runtime.prefect_server import await_records, connected, prefect_server
 from fp8gate.pipelines.runtime.progress import Meter
-from fp8gate.pipelines.tracking import earlier_flows, earlier_speed
+from fp8gate.pipelines.tracking import earlier_flows, earlier_speed, flow_evidence
 from fp8gate.pipelines.tracking.tracker import Tracker, open_client, patiently
 from fp8gate.pipelines.workers.ray_cluster import open_workers
-from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, Request
+from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.credentials import redact, redacted, scrubbed
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report
-from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.report.layers import layer_errors
 from fp8gate.validation.stage_names import CONVERGENCE, SERVING
 
 if TYPE_CHECKING:
     from fp8gate.pipelines.tasks import Session
-
-MANY_EPOCHS = 4
-"""Beyond this, a language model starts to learn its training data by heart."""
-RECORDED_BASELINES = 32
-"""Seeds whose baseline's loss goes into the evidence, which must fit into one MLflow tag."""
 
 
 def launch(
@@ -62,11 +53,11 @@ def launch(
         workers = stack.enter_context(open_workers(config, directory, log))
         meter = stack.enter_context(Meter())
         workers.grow_to(1)
-        setup = _while_importing(lambda: workers.call(meter.advance, jobs.survey, config, out_of_bounds))
+        setup = _while_importing(lambda: workers.call(meter.advance, survey, config, out_of_bounds))
         meter.say(_introduction(config, setup, revision))
         # A new store's migration runs while Prefect's server is still starting.
         open_client()
-        evidence = _evidence(config, setup, revision)
+        evidence = flow_evidence.planned(config, setup, revision)
         # A served checkpoint can change under its name, and no fingerprint covers it.
         if once and SERVING not in config.stages:
             stack.enter_context(FileLock(home / "locks" / f"{evidence.tree}-{evidence.fingerprint}.lock"))
@@ -98,10 +89,10 @@ def launch(
             raise
 
 
-def _while_importing(survey: Callable[[], Setup]) -> Setup:
+def _while_importing(look: Callable[[], Setup]) -> Setup:
     """MLflow and Prefect take as long to import here as torch does in the worker."""
     thread = ThreadPoolExecutor(1)
-    surveying = thread.submit(survey)
+    surveying = thread.submit(look)
     thread.shutdown(wait=False)
     for module in ("mlflow.tracking", "prefect.flow_engine"):
         if not surveying.done():
@@ -121,9 +112,11 @@ def _judge(session: "Session", revision: Revision, workers: int, command: str | 
     # Twice the workers, so that none waits while a finished arm is being logged.
     runner: ThreadPoolTaskRunner[object] = ThreadPoolTaskRunner(max_workers=2 * workers)
     report, flow_run = validate.with_options(task_runner=runner)(f"{config.profile}, {revision}")
-    if config.engine.kind == "command":
-        session.setup, tracker.evidence = own_trainer.observed(session.setup, tracker.evidence, session.arms.values())
-    tracker.evidence = replace(tracker.evidence, baseline_losses=_baseline_losses(session, report))
+    session.setup, tracker.evidence = flow_evidence.observed(session.setup, tracker.evidence, session.arms.values())
+    tracker.evidence = replace(
+        tracker.evidence,
+        baseline_losses=flow_evidence.baseline_losses(session.arms, config.train.steps, report.findings),
+    )
     try:
         report.findings.extend(patiently(lambda: _against_history(session, report), say))
     except CannotJudge as error:
@@ -154,44 +147,6 @@ def _against_history(session: "Session", report: Report) -> list[Finding]:
     return earlier_flows.judge_baseline(tracker.evidence, tracker.run_id, directory) + slowdowns
 
 
-def _baseline_losses(session: "Session", report: Report) -> list[float]:
-    """Of the seeds that parity was judged on, so none if the baseline was unsound."""
-    judged = [each.details.get("seeds", ()) for each in report.findings if each.check == "parity"]
-    arms = (
-        session.arms[Request(BASELINE, seed, session.config.train.steps)] for seed in max(judged, key=len, default=())
-    )
-    return [float(f"{arm.final(HELD_OUT_LOSS):.8g}") for arm in arms][:RECORDED_BASELINES]
-
-
-def _evidence(config: Config, setup: Setup, revision: Revision) -> Evidence:
-    parity = config.parity
-    return Evidence(
-        profile=config.profile,
-        commit=revision.commit,
-        tree=revision.tree,
-        dirty=revision.dirty,
-        attested=config.engine.kind != "command",
-        margin=parity.margin,
-        least_progress=parity.least_progress,
-        steps=config.train.steps,
-        long_steps=config.stability.long_steps,
-        pairs=parity.planned_looks[0],
-        parameters=setup.parameters,
-        backends=setup.backends,
-        emulated=list(setup.emulated),
-        engine=config.engine.kind,
-        versions=setup.versions,
-        hardware=setup.hardware,
-        data_digest=setup.data_digest,
-        workload=fingerprints.of_workload(config, setup),
-        fingerprint=fingerprints.of_flow(config, setup),
-        trials=fingerprints.of_trials(config, setup),
-        asked=fingerprints.digest([parity.planned_seeds, parity.planned_looks, parity.margin]),
-        seeds=list(parity.planned_seeds),
-        looks=list(parity.planned_looks),
-    )
-
-
 def _description(config: Config, setup: Setup, revision: Revision, run_id: str) -> dict[str, object]:
     source = {"commit": revision.commit, "tree": revision.tree, "dirty": revision.dirty}
     source |= {"commit_subject": revision.subject, "branch": revision.branch}
@@ -205,13 +160,8 @@ def _shell_line(command: Sequence[str], setup: Setup) -> str | None:
 
 
 def _introduction(config: Config, setup: Setup, revision: Revision) -> str:
-    if config.engine.kind == "command":
-        return f"Profile {config.profile}, {revision}\n{own_trainer.introduction(config.engine)}"
-    backends = ", ".join(f"{recipe} on {setup.backend_label(recipe)}" for recipe in config.recipes)
-    lines = [
-        f"Profile {config.profile}, {revision}: {setup.parameters / 1e6:.3g}M parameters on {setup.hardware['name']}",
-        f"Backends: {backends}",
-    ]
-    if setup.epochs and setup.epochs > MANY_EPOCHS:
-        lines.append(f"Note: the longest arm repeats the training data {setup.epochs:.0f} times; give it more data")
-    return "\n".join(lines)
+    lines = [f"Profile {config.profile}, {revision}", "Each arm is a run of your own trainer"]
+    if config.engine.built_in_loop:
+        lines[0] += f": {setup.parameters / 1e6:.3g}M parameters on {setup.hardware['name']}"
+        lines[1] = "Backends: " + ", ".join(f"{recipe} on {setup.backend_label(recipe)}" for recipe in config.recipes)
+    return "\n".join([*lines, *(f"Note: {note}" for note in setup.notes)])

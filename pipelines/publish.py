@@ -9,7 +9,6 @@ from fp8gate.pipelines.jobs.gemm_errors import model_gemm_errors
 from fp8gate.pipelines.reuse import fingerprints, kept_results
 from fp8gate.pipelines.tasks import Session
 from fp8gate.pipelines.tracking import history
-from fp8gate.stages.convergence.stage import EVALUATIONS
 from fp8gate.validation.atomic_files import write_text
 from fp8gate.validation.credentials import redact
 from fp8gate.validation.findings import Report
@@ -34,10 +33,10 @@ def publish(report: Report, session: Session, flow_run: UUID) -> Path:
     trend: Sequence[PastFlow] = ()
     gemm_errors: Sequence[GemmErrors] = ()
     with attempt("read the earlier flows"):
-        trend = history.trend(session.tracker.run_id, EVALUATIONS)
+        trend = history.trend(session.tracker.run_id)
     with attempt("model the GEMM errors"):
         gemm_errors = _gemm_errors(session)
-    outcome = Outcome(report, EVALUATIONS, session.usual_arms, trend, gemm_errors)
+    outcome = Outcome(report, session.usual_arms, trend, gemm_errors)
     renderers: dict[str, Callable[[], str]] = {
         "junit.xml": lambda: render_junit(report),
         "summary.md": lambda: render_markdown(outcome),

@@ -13,25 +13,26 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 
 from fp8gate.conf.schema import Config
-from fp8gate.pipelines.jobs import stages as jobs
+from fp8gate.pipelines.jobs.arm import train
+from fp8gate.pipelines.jobs.engine import run_job
 from fp8gate.pipelines.jobs.metric_stream import Stream
 from fp8gate.pipelines.reuse import fingerprints, kept_results
-from fp8gate.pipelines.reuse.survey import Setup, folder_name
+from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
 from fp8gate.pipelines.runtime.progress import Meter
 from fp8gate.pipelines.tracking.tracker import Tracker
 from fp8gate.pipelines.workers.local import Relay, WorkerLost, Workers
 from fp8gate.pipelines.workers.ray_transfer import CHECKPOINTS
+from fp8gate.stages.protocol import Job
+from fp8gate.stages.training.engines.protocol import ArmJob
+from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import LONG, Arm, Request, read_arm
 from fp8gate.validation.credentials import redacted
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding
-from fp8gate.validation.stage_names import THROUGHPUT
 
 K = TypeVar("K")
 T = TypeVar("T")
 
-CONFORMANCE_STEPS = 150
-"""About what one recipe's conformance costs, for the progress bar."""
 RETRIES = 2
 """Of a job whose worker was ended from outside. A crash or a failed check is never retried: it may be the fault."""
 
@@ -50,11 +51,12 @@ class Session:
     errors: list[str] = field(default_factory=list)
     reused: list[Request] = field(default_factory=list)
     reused_jobs: list[str] = field(default_factory=list)
-    expected: set[Request] = field(default_factory=set)
+    expected: set[Request | str] = field(default_factory=set)
+    tried: set[Request] = field(default_factory=set)
     tasks: int = 0
 
     @property
-    def evidence(self) -> Path:
+    def saved_cases(self) -> Path:
         """Where failing inputs are saved."""
         return self.home / "evidence" / self.tracker.run_id
 
@@ -64,12 +66,13 @@ class Session:
         return [arm for request, arm in self.arms.items() if request.variant in ("", LONG)]
 
     @contextmanager
-    def noting_errors(self, doing: object) -> Iterator[None]:
+    def noting_errors(self, doing: object, *recipes: str) -> Iterator[None]:
         """What cannot be judged keeps the flow from passing, but not from judging the rest."""
         try:
             yield
         except CannotJudge as error:
-            self.errors.append(f"{doing}: {error}")
+            if (line := f"{doing}: {error}") not in self.errors:
+                self.errors.append(line)
 
     def gather(self, futures: Mapping[K, PrefectFuture[T]], describe: Callable[[K], object] = str) -> dict[K, T]:
         """The results of the tasks that gave one."""
@@ -80,34 +83,27 @@ class Session:
                 results[key] = future.result()
         return results
 
-    def expect(self, requests: Iterable[Request]) -> None:
-        """Count these arms in the time left, each once."""
-        new = set(requests) - self.expected
-        self.expected |= new
-        self.meter.expect(sum(request.steps for request in new if not self.folder(request).is_dir()))
+    def expect(self, work: Iterable[Request | Job]) -> None:
+        """Count these arms and jobs in the time left, each once."""
+        for each in work:
+            if (key := each.name if isinstance(each, Job) else each) not in self.expected:
+                self.expected.add(key)
+                self.meter.expect(0 if isinstance(each, Request) and self.folder(each).is_dir() else each.steps)
 
     def train(self, requests: Iterable[Request], doing: str) -> None:
-        """Add these arms to `arms`, side by side."""
-        new = [request for request in dict.fromkeys(requests) if request not in self.arms]
-        self.expect(new)
+        if new := [request for request in dict.fromkeys(requests) if request not in self.tried]:
+            self.tried.update(new)
+            self.expect(new)
+            self.meter.begin(doing)
+            self.arms.update(self.gather({request: train_arm.submit(request) for request in new}))
+
+    def run(self, jobs: Sequence[Job], doing: str) -> dict[str, list[Finding]]:
+        self.expect(jobs)
         self.meter.begin(doing)
-        self.arms.update(self.gather({request: train_arm.submit(request) for request in new}))
+        return self.gather({job.name: do_job.submit(job) for job in jobs})
 
-    def once(
-        self, name: str, job: Callable[..., list[Finding]], *args: Any, recipes: Sequence[str] | None = None
-    ) -> list[Finding]:
-        """The findings of `job(advance, config, setup, *args)`, unless an earlier flow kept them.
-
-        `recipes` are those that the job depends on; by default, all.
-        """
-        key = fingerprints.of_job(name, list(recipes or self.config.recipes), self.config, self.setup)
-        with suppress(KeyError, TypeError, ValueError):
-            if kept := [Finding.from_json(each) for each in kept_results.recall(self.home, key) or ()]:
-                self.reused_jobs.append(name)
-                return kept
-        findings = self.workers.call(self.meter.advance, job, self.config, self.setup, *args)
-        kept_results.keep(self.home, key, redacted([asdict(each) for each in findings]))
-        return findings
+    def say(self, line: str) -> None:
+        self.meter.say(line)
 
     def folder(self, request: Request) -> Path:
         return self.home / "arms" / folder_name(request, self.config, self.setup)
@@ -130,14 +126,6 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-@task(task_run_name="conformance of {recipe}", **_OPTIONS)
-def check_conformance(recipe: str) -> list[Finding]:
-    session = SESSION.get()
-    findings = session.once(f"conformance of {recipe}", jobs.conformance, recipe, session.evidence, recipes=[recipe])
-    session.meter.advance(CONFORMANCE_STEPS)
-    return findings
-
-
 @task(task_run_name="{request}", **_OPTIONS)
 def train_arm(request: Request) -> Arm:
     """A finished arm with the same fingerprint is reused."""
@@ -148,8 +136,15 @@ def train_arm(request: Request) -> Arm:
     else:
         work = session.home / CHECKPOINTS / folder.name
         stream = Relay(Stream(request, session.tracker.log_rows, session.meter.say))
-        arguments = (session.config, session.setup, request, folder, session.evidence, work, stream)
-        session.workers.call(session.meter.advance, jobs.arm, *arguments)
+        arguments = (
+            session.config,
+            session.setup,
+            ArmJob(request=request, checkpoints=work),
+            folder,
+            session.saved_cases,
+            stream,
+        )
+        session.workers.call(session.meter.advance, train, *arguments)
         arm = read_arm(folder)
     session.tracker.log_arm(arm)
     return arm
@@ -166,6 +161,16 @@ def _kept_arm(folder: Path) -> Arm | None:
         return None
 
 
-@task(task_run_name=THROUGHPUT, **_OPTIONS)
-def measure_throughput(recipes: Sequence[str]) -> list[Finding]:
-    return SESSION.get().once(THROUGHPUT, jobs.throughput, recipes, recipes=recipes)
+@task(task_run_name="{job.name}", **_OPTIONS)
+def do_job(job: Job) -> list[Finding]:
+    session = SESSION.get()
+    key = fingerprints.of_job(job.name, list(job.recipes), session.config, session.setup) if job.reusable else None
+    with suppress(KeyError, TypeError, ValueError):
+        if key and (kept := [Finding.from_json(each) for each in kept_results.recall(session.home, key) or ()]):
+            session.reused_jobs.append(job.name)
+            session.meter.advance(job.steps)
+            return kept
+    findings = session.workers.call(session.meter.advance, run_job, session.config, session.setup, job)
+    if key:
+        kept_results.keep(session.home, key, redacted([asdict(each) for each in findings]))
+    return findings

@@ -5,10 +5,10 @@ import math
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
@@ -17,6 +17,11 @@ from fp8gate.validation.credentials import redacted
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Status, first_worst
+
+Sink = Callable[[int, Mapping[str, float]], None]
+"""Takes a step, counted from 1, and its metrics. Step 0 is the untrained model."""
+SaveCase = Callable[..., str]
+"""Takes a backend, and a failing layer's name and tensors. It saves them, and says how to replay them."""
 
 ARM_SCHEMA = 1
 BASELINE = "bf16"
@@ -43,12 +48,62 @@ class Request:
         return f"{self.precision} seed {self.seed}, {self.steps} steps" + f", {self.variant}" * bool(self.variant)
 
 
+class Stop(TypedDict):
+    """Why a long arm was stopped early, and what it left for finding the cause."""
+
+    reason: str
+    step: int
+    batches: str
+    checkpoint: str | None
+
+
+class Manifest(TypedDict, total=False):
+    """What really ran. Which keys an arm has depends on its engine."""
+
+    schema: int
+    request: dict[str, Any]
+    rows: int
+    inputs: Mapping[str, Any]
+    """All that the arm's fingerprint covers."""
+    backend: str | None
+    emulated: bool | None
+    recipe: dict[str, Any] | None
+    steps_done: int
+    bf16_steps: int
+    tokens: int
+    parameters: int
+    fp8_share: float
+    seconds: float
+    probe_seconds: float
+    devices: int
+    # A long arm's:
+    resumed_at: list[int]
+    stopped: Stop
+    # Those of a trainer of the user's own:
+    engine: str
+    output: str
+    first_loss: float
+    attached: bool
+    """Whether it calls `attach`. Only then does it have the keys after `attested`."""
+    attested: bool
+    foreign: list[str]
+    tree: str | None
+    step_seconds: float | None
+    seed: int | None
+    config: Any
+    config_hash: str | None
+    first_batch: str | None
+    topology: Any
+    hardware: dict[str, str]
+    versions: dict[str, str]
+    variables: dict[str, str]
+
+
 @dataclass(frozen=True, eq=False)
 class Arm:
     folder: Path
     request: Request
-    manifest: dict[str, Any]
-    """What really ran."""
+    manifest: Manifest
     curves: dict[str, Curve]
     findings: list[Finding]
 
@@ -121,7 +176,7 @@ class ArmWriter:
         self._metrics.write(json.dumps({"step": step} | strict) + "\n")
         self.rows += 1
 
-    def finish(self, manifest: Mapping[str, Any], findings: list[Finding]) -> None:
+    def finish(self, manifest: Manifest, findings: list[Finding]) -> None:
         self._metrics.close()
         head = {"schema": ARM_SCHEMA, "request": asdict(self.request), "rows": self.rows}
         write_json(self.draft / "findings.json", redacted([asdict(finding) for finding in findings]))

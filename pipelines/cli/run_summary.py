@@ -7,7 +7,6 @@ from rich.table import Table
 from rich.text import Text
 
 from fp8gate.pipelines.runtime.terminal import COLOURS, console, plain, print_findings, print_verdict
-from fp8gate.stages.convergence.stage import EVALUATIONS
 from fp8gate.validation.findings import Report
 from fp8gate.validation.report.outcome import COLUMNS, EMULATED, SHORT_RUN, Outcome
 from fp8gate.validation.rules import serving
@@ -16,7 +15,7 @@ ANY_WIDTH = 1000
 
 
 def print_summary(report: Report) -> None:
-    outcome = Outcome(report, EVALUATIONS)
+    outcome = Outcome(report)
     screen, table = console(), _table(outcome, stacked=False)
     if screen.measure(table, options=screen.options.update_width(ANY_WIDTH)).maximum > screen.width:
         table = _table(outcome, stacked=True)

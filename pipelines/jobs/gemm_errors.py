@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from fp8gate.conf.schema import Config
-from fp8gate.pipelines.jobs.stages import plan_for
-from fp8gate.pipelines.reuse.survey import Setup
+from fp8gate.pipelines.jobs.engine import engine_for
 from fp8gate.pipelines.workers.local import Advance
+from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.report import GemmErrors
 
 if TYPE_CHECKING:
@@ -19,7 +19,10 @@ PRODUCTS = 2**19
 
 
 def model_gemm_errors(advance: Advance, config: Config, setup: Setup) -> list[GemmErrors]:
-    return [] if config.engine.kind == "command" else errors_of(plan_for(config, setup).backends)
+    from fp8gate.stages.training.engines.local import LocalEngine
+
+    engine = engine_for(config, setup)
+    return errors_of(engine.backends) if isinstance(engine, LocalEngine) else []
 
 
 def errors_of(backends: Mapping[str, "Backend"]) -> list[GemmErrors]:

@@ -18,7 +18,6 @@ from fp8gate.pipelines.per_commit.flow_process import FreshRun, Settings
 from fp8gate.pipelines.per_commit.queue import Branch, Queued, superseded
 from fp8gate.pipelines.runtime.home import new_log
 from fp8gate.pipelines.tracking.tracker import StoreAway, open_client
-from fp8gate.stages.convergence.stage import EVALUATIONS
 from fp8gate.validation.credentials import redact
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report, Verdict
@@ -166,7 +165,7 @@ class Dispatcher:
         return False
 
     def _publish(self, request: Queued, report: Report) -> None:
-        outcome, (kind, name) = Outcome(report, EVALUATIONS), STATES[report.verdict]
+        outcome, (kind, name) = Outcome(report), STATES[report.verdict]
         summary = ArtifactCreate(type="markdown", data=render_markdown(outcome), flow_run_id=request.flow_run)
         self.client.create_artifact(summary)
         self._answer(request, kind(name=name, message="Already judged. " * outcome.get("repeated", 0) + outcome.reason))

@@ -1,18 +1,14 @@
-"""When two flows, or two of their jobs, count as the same. An arm's own fingerprint is in `setup`."""
+"""When two flows, or two of their jobs, count as the same. An arm's own fingerprint is in `arm_fingerprints`."""
 
-import hashlib
-import json
 import platform
 from dataclasses import asdict
 from typing import Any
 
 from fp8gate.conf.schema import Config
-from fp8gate.pipelines.reuse.survey import Setup, inputs_of
+from fp8gate.pipelines.reuse.arm_fingerprints import inputs_of
+from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import BASELINE, Request
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:24]
+from fp8gate.validation.digests import digest
 
 
 def of_flow(config: Config, setup: Setup) -> str:

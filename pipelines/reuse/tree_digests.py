@@ -13,6 +13,19 @@ LARGEST_READ = 1 << 26
 """Bytes. A larger file, such as a checkpoint or a corpus, is known by its size and its time of change."""
 
 
+class WorkingFiles:
+    """The `UserFiles` that an engine is given, for the process's working directory."""
+
+    def tree(self) -> dict[str, str]:
+        return of_tree(Path.cwd())
+
+    def named(self, paths: list[str]) -> dict[str, str]:
+        return of_inputs(paths)
+
+    def git_tree(self) -> str | None:
+        return git.working_tree(Path.cwd()).tree
+
+
 def of_tree(directory: Path) -> dict[str, str]:
     """By path from the repository's root, all that git does not ignore; outside one, all that is not hidden."""
     listing = git.files_of(directory)

@@ -30,6 +30,7 @@ from fp8gate.validation.credentials import redact
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Verdict
 from fp8gate.validation.gate.evidence import DECISIONS, Decision, Evidence
+from fp8gate.validation.pairs import EVALUATIONS
 from fp8gate.validation.report import PastFlow
 from fp8gate.validation.stage_names import CONVERGENCE, THROUGHPUT
 
@@ -125,15 +126,15 @@ def decide(flow: Recorded, kind: str, reason: str, by: str | None) -> Decision:
     return decision
 
 
-def trend(run_id: str, gap_checks: Collection[str]) -> list[PastFlow]:
+def trend(run_id: str) -> list[PastFlow]:
     """The latest finished flows of this flow's profile, oldest first and ending with this one."""
     own = read_flow(run_id)
     found = flows({"fp8gate.profile": own.evidence.profile, VERDICT_TAG: None})
     earlier = islice((each for each in found if each.started <= own.started and not each.deleted), TREND_FLOWS)
-    return [_point(each, own.evidence, gap_checks) for each in earlier][::-1]
+    return [_point(each, own.evidence) for each in earlier][::-1]
 
 
-def _point(flow: Recorded, reported: Evidence, gap_checks: Collection[str]) -> PastFlow:
+def _point(flow: Recorded, reported: Evidence) -> PastFlow:
     past = flow.evidence
 
     def largest(stage: str, checks: Collection[str]) -> dict[str, float]:
@@ -146,7 +147,7 @@ def _point(flow: Recorded, reported: Evidence, gap_checks: Collection[str]) -> P
         dirty=past.dirty,
         time=flow.started,
         verdict=str(past.verdict),
-        gaps=largest(CONVERGENCE, gap_checks),
+        gaps=largest(CONVERGENCE, EVALUATIONS),
         speedups=largest(THROUGHPUT, ["speed"]),
         emulated=past.emulated,
         alike=all(getattr(past, key) == getattr(reported, key) for key in ("parameters", "steps", "hardware")),

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from fp8gate.conf.schema import ParityConfig
-from fp8gate.stages.convergence.stage import EVALUATIONS, Pair, device_hours, judge_convergence
+from fp8gate.stages.convergence.judging import device_hours, judge_convergence
 from fp8gate.validation.findings import Finding, Status, failed, first_worst
+from fp8gate.validation.pairs import EVALUATIONS, Pair
 from fp8gate.validation.rules import parity
 
 STAGE = "calibration"

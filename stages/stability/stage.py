@@ -1,136 +1,88 @@
-"""From finished arms to findings on stability."""
+"""Stage 3: does FP8 stay as stable as BF16, in the short runs, in a long one and under stress?"""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from fp8gate.stages.convergence.stage import EVALUATIONS, Pair, breakdown, probe_findings, require_sound
-from fp8gate.validation.arms import GRADIENT_NORM, TRAIN_LOSS, Arm
-from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Finding, Status
-from fp8gate.validation.rules import early_warnings, parity
-from fp8gate.validation.rules.parity import GROSS_GAP_PERCENT
-from fp8gate.validation.rules.routing import judge_routing
-from fp8gate.validation.rules.stability import DRIFT_WARNING_PERCENT, check_pairs
-from fp8gate.validation.stage_names import STABILITY
-
-NORM_RATIO = 2.0
-"""Between the arms' median gradient norms over the last fifth, either way. Healthy pairs stay within 1.1."""
-RANGE_LIMITS = {"saturation": 0.01, "underflow": 0.2}
-"""Shares of one tensor's values. Above them, a cast's range no longer suits the tensor."""
+from fp8gate.stages.paired_training import first_seeds, pair_requests, train_pairs, trained_pairs
+from fp8gate.stages.protocol import Stage, Work, conforming, not_failed
+from fp8gate.stages.stability.judging import judge_long_run, judge_stability
+from fp8gate.stages.stability.stress import judge_ladder, judge_warmup
+from fp8gate.validation.arms import BASELINE, LADDER, LONG, NO_WARMUP, Request
+from fp8gate.validation.findings import Finding, Status, failed
+from fp8gate.validation.pairs import Pair, probe_findings, require_sound
+from fp8gate.validation.rules.pairing import judge_arms
+from fp8gate.validation.stage_names import CONVERGENCE
 
 
-def judge_stability(pairs: Sequence[Pair], margin: float) -> list[Finding]:
-    candidates = [pair.candidate for pair in pairs]
-    subject = candidates[0].request.precision
-    findings = [_range(candidates, subject, kind) for kind in RANGE_LIMITS]
-    for arm in candidates:
-        if stopped := arm.manifest.get("stopped"):
-            onset, message = float(stopped["step"]), f"seed {arm.request.seed} {_stop(arm)}"
-            return [
-                Finding(STABILITY, "divergence", subject, Status.FAIL, message, onset, details=stopped),
-                *findings,
-            ]
-        if (step := breakdown(arm)) is not None:
-            message = f"seed {arm.request.seed} diverged or stopped being finite at step {step}"
-            return [Finding(STABILITY, "divergence", subject, Status.FAIL, message, float(step)), *findings]
-    curves = [(pair.candidate.curves[TRAIN_LOSS], pair.baseline.curves[TRAIN_LOSS]) for pair in pairs]
-    routing = judge_routing([(pair.candidate, pair.baseline) for pair in pairs], subject)
-    return [*check_pairs(curves, subject=subject, margin=margin), _gradient_norm(pairs, subject), *findings, *routing]
+class Stability(Stage):
+    def expected(self, work: Work) -> Sequence[Request]:
+        config, ladder = work.config, work.config.stability.ladder
+        recipes, seeds = config.recipes, first_seeds(config)
+        requests = pair_requests(recipes, seeds, config.train.steps)
+        if config.stability.long_steps:
+            requests += pair_requests(recipes, seeds[:1], config.stability.long_steps, LONG)
+        if ladder.rungs:
+            requests += pair_requests(recipes, seeds, ladder.rungs * ladder.steps, LADDER)
+        if config.stability.compare_warmup:
+            requests += [Request(name, seed, config.train.steps, NO_WARMUP) for name in recipes for seed in seeds]
+        return requests
+
+    def judge(self, work: Work, earlier: Sequence[Finding]) -> list[Finding]:
+        """A recipe that has failed is spared the costlier runs."""
+        recipes = conforming(work.config, earlier)
+        findings = _short_runs(work, recipes)
+        for runs in (_long_run, _stress):
+            findings += runs(work, not_failed(recipes, [*earlier, *findings]))
+        return findings
 
 
-def judge_long_run(pair: Pair, margin: float) -> list[Finding]:
-    """The same checks on one long pair, with its probes, its early warnings and its final gap."""
-    if "stopped" in pair.baseline.manifest:
-        raise CannotJudge(f"the baseline ({pair.baseline.request}) {_stop(pair.baseline)}; mend the BF16 run first")
-    require_sound(pair.baseline)
-    findings = judge_stability([pair], margin) + probe_findings([pair.candidate])
-    if breakdown(pair.candidate) is None and "stopped" not in pair.candidate.manifest:
-        findings.append(_final_gap(pair, margin))
-    findings += _early_warnings(pair)
-    length = f"long run of {pair.candidate.request.steps} steps"
-    return [
-        replace(each, stage=STABILITY, check=f"long_{each.check}", message=f"{length}: {each.message}")
-        for each in findings
-    ]
+STAGE = Stability()
 
 
-def _stop(arm: Arm) -> str:
-    stopped = arm.manifest["stopped"]
-    checkpoint = f"the last good checkpoint is {stopped['checkpoint']}" if stopped["checkpoint"] else "no checkpoint"
-    return f"was stopped: {stopped['reason']}; {checkpoint}; the offending batch is in {stopped['batches']}"
+def _short_runs(work: Work, recipes: Sequence[str]) -> list[Finding]:
+    """The pairs of the parity check, at each look that was taken. A failure at one look stands."""
+    config, parity = work.config, work.config.parity
+    train_pairs(work, recipes, first_seeds(config), config.train.steps)
+    latest: dict[str, list[Finding]] = {}
+    for look in parity.planned_looks:
+        standing = [name for name in recipes if not failed(latest.get(name, ()))]
+        with work.noting_errors(BASELINE):
+            for recipe, pairs in trained_pairs(work, standing, parity.planned_seeds[:look], config.train.steps).items():
+                for pair in pairs:
+                    require_sound(pair.baseline)
+                latest[recipe] = judge_stability(pairs, parity.margin)
+                if CONVERGENCE not in config.stages:
+                    # What the probes found wrong counts whichever stage trained the arm.
+                    latest[BASELINE] = _failures(probe_findings(pair.baseline for pair in pairs))
+                    latest[recipe] += _failures(probe_findings(pair.candidate for pair in pairs) + judge_arms(pairs))
+    return [finding for found in latest.values() for finding in found]
 
 
-def _early_warnings(pair: Pair) -> list[Finding]:
-    """A warning says so if the baseline raises it too: then the model does it, and FP8 only has to bear it."""
-    own, other = (
-        early_warnings.replay(arm.curves.values(), arm.request.steps) for arm in (pair.candidate, pair.baseline)
-    )
-    shared = {(early_warnings.RULES[alarm.quantity].check, alarm.layer) for alarm in other.alarms}
-    return [
-        replace(each, message=f"{each.message} (the baseline shows it too)")
-        if each.status is Status.WARN and (each.check, each.details["layer"]) in shared
-        else each
-        for each in own.findings(pair.candidate.request.precision)
-    ]
+def _failures(findings: Sequence[Finding]) -> list[Finding]:
+    return [each for each in findings if each.status is Status.FAIL]
 
 
-def _final_gap(pair: Pair, margin: float) -> Finding:
-    """One pair cannot show parity, but it can show that the short runs' parity does not last."""
-    gap = max(pair.gap(metric) for metric, _ in EVALUATIONS.values() if pair.has(metric))
-    message = f"the held-out loss ends {gap:+.3f}% from its baseline's"
-    if gap <= margin:
-        status = Status.PASS
-    elif gap <= DRIFT_WARNING_PERCENT:
-        status, message = Status.WARN, f"{message}, above the margin but within one pair's usual noise"
-    elif gap <= GROSS_GAP_PERCENT:
-        status = Status.INCONCLUSIVE
-        message += f"; settle it over seeds with train.steps={pair.candidate.request.steps}"
-    else:
-        status, message = Status.FAIL, f"{message}, beyond the gross limit of {GROSS_GAP_PERCENT:g}%"
-    return Finding(STABILITY, "gap", pair.candidate.request.precision, status, message, gap, margin)
+def _long_run(work: Work, recipes: Sequence[str]) -> list[Finding]:
+    config, findings = work.config, []
+    if config.stability.long_steps:
+        paired = train_pairs(work, recipes, config.parity.planned_seeds[:1], config.stability.long_steps, LONG)
+        with work.noting_errors(BASELINE):
+            for (pair,) in paired.values():
+                findings += judge_long_run(pair, config.parity.margin)
+    return findings
 
 
-def _gradient_norm(pairs: Sequence[Pair], subject: str) -> Finding:
-    def late(arm: Arm) -> float:
-        norms = arm.curves[GRADIENT_NORM].values
-        return float(np.median(norms[-math.ceil(len(norms) / 5) :]))
-
-    if not all(GRADIENT_NORM in arm.curves for pair in pairs for arm in (pair.candidate, pair.baseline)):
-        message = "the trainer logs no gradient norm"
-        return Finding(STABILITY, "gradient_norm", subject, Status.SKIPPED, message, required=False)
-    for pair in pairs:
-        norms = pair.candidate.curves[GRADIENT_NORM]
-        if not (finite := np.isfinite(norms.values)).all():
-            message = (
-                f"seed {pair.candidate.request.seed}: the gradient is not finite at step {norms.steps[~finite][0]}"
-            )
-            return Finding(STABILITY, "gradient_norm", subject, Status.FAIL, message)
-    gaps = parity.gap([late(pair.candidate) for pair in pairs], [late(pair.baseline) for pair in pairs])
-    ratio = float(np.exp(np.median(gaps) / 100))
-    message = (
-        f"over the last fifth, the gradient norm is {ratio:.2f} times the baseline's (limit {NORM_RATIO:g} either way)"
-    )
-    status = Status.PASS if 1 / NORM_RATIO <= ratio <= NORM_RATIO else Status.WARN
-    return Finding(STABILITY, "gradient_norm", subject, status, message, ratio, NORM_RATIO)
-
-
-def _range(arms: Sequence[Arm], subject: str, kind: str) -> Finding:
-    readings = [
-        (float(curve.values.max()), name, int(curve.steps[curve.values.argmax()]), arm.request.seed)
-        for arm in arms
-        for name, curve in arm.curves.items()
-        if name.startswith("layers/") and name.endswith(f"/{kind}")
-    ]
-    if not readings:
-        probed = all(arm.manifest.get("attached", True) for arm in arms)
-        return Finding(STABILITY, kind, subject, Status.SKIPPED, f"no layer's {kind} was seen", required=probed)
-    share, name, step, seed = max(readings)
-    _, layer, role, _ = name.rsplit("/", 3)
-    limit = RANGE_LIMITS[kind]
-    message = (
-        f"{kind} is at most {share:.2%}, in the {role} of {layer} at step {step} of seed {seed} (limit {limit:.0%})"
-    )
-    return Finding(STABILITY, kind, subject, Status.PASS if share <= limit else Status.WARN, message, share, limit)
+def _stress(work: Work, recipes: Sequence[str]) -> list[Finding]:
+    """The stress ladder and the warm-up comparison, on the seeds of the first look."""
+    config, ladder, seeds, findings = work.config, work.config.stability.ladder, first_seeds(work.config), []
+    if ladder.rungs:
+        paired = train_pairs(work, recipes, seeds, ladder.rungs * ladder.steps, LADDER)
+        findings += [judge_ladder(pairs, config) for pairs in paired.values()]
+    if recipes and config.stability.compare_warmup:
+        usual = {name: [Request(name, seed, config.train.steps) for seed in seeds] for name in recipes}
+        cold = {one: replace(one, variant=NO_WARMUP) for each in usual.values() for one in each}
+        work.train(cold.values(), f"training {len(seeds)} x {config.train.steps} steps without a BF16 warm-up")
+        for requests in usual.values():
+            if all(one in work.arms and cold[one] in work.arms for one in requests):
+                findings.append(judge_warmup([Pair(work.arms[cold[one]], work.arms[one]) for one in requests]))
+    return findings

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Sequence
 
 from fp8gate.conf.schema import Config
-from fp8gate.stages.convergence.stage import EVALUATIONS, Pair, breakdown, probe_findings
 from fp8gate.validation.arms import HELD_OUT_LOSS, Arm
 from fp8gate.validation.findings import Finding, Status, failed
+from fp8gate.validation.pairs import EVALUATIONS, Pair, breakdown, probe_findings
 from fp8gate.validation.rules import parity
 from fp8gate.validation.rules.detectors import DIVERGENCE_PERCENT
 from fp8gate.validation.rules.stability import LEAST_RUNS_TO_BLAME

@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from fp8gate.stages.convergence.stage import Pair
 from fp8gate.validation.arms import Arm
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.pairs import Pair
 from fp8gate.validation.rules import parity
 from fp8gate.validation.stage_names import THROUGHPUT
 
@@ -19,7 +19,7 @@ def judge_arm_speed(pairs: Sequence[Pair], least: float | None, *, side_by_side:
     by_step = all(arm.manifest.get("step_seconds") for pair in pairs for arm in (pair.candidate, pair.baseline))
 
     def seconds(arm: Arm) -> float:
-        return float(arm.manifest["step_seconds"] if by_step else arm.manifest["seconds"] / arm.request.steps)
+        return (by_step and arm.manifest["step_seconds"]) or arm.manifest["seconds"] / arm.request.steps
 
     own = [seconds(pair.candidate) for pair in pairs]
     ratio = parity.paired(parity.gap([seconds(pair.baseline) for pair in pairs], own))

@@ -1,137 +1,48 @@
-"""Whole training steps in each precision, timed in turns on one model."""
+"""Stage 4: is a training step faster in FP8 than in BF16?"""
 
-import math
-import statistics
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
-
-from fp8gate.kernels.backends import Backend
-from fp8gate.stages.throughput.memory import peak_bytes
-from fp8gate.stages.throughput.time_split import UNKNOWN, Split, explain, kernel_seconds, split_of
-from fp8gate.stages.training.precision import Conversion
-from fp8gate.stages.training.probes.flops import flop_shares
-from fp8gate.stages.training.trainer import Trainer
-from fp8gate.validation.arms import BASELINE
-from fp8gate.validation.findings import Finding, Status
-from fp8gate.validation.rules import parity
-from fp8gate.validation.rules.speed import Timing
+from fp8gate.conf.schema import Config
+from fp8gate.stages.paired_training import first_seeds, pair_requests, train_pairs
+from fp8gate.stages.protocol import Job, Stage, Work, conforming
+from fp8gate.stages.throughput.from_arms import judge_arm_speed
+from fp8gate.validation.arms import Request
+from fp8gate.validation.findings import Finding
 from fp8gate.validation.stage_names import THROUGHPUT
 
-WARM_UP_STEPS = 3
-"""Untimed: they compile kernels and fill the allocator's cache."""
-PROFILED_STEPS = 2
+if TYPE_CHECKING:
+    from fp8gate.stages.training.engines.local import LocalEngine
 
 
-def measure_throughput(trainer: Trainer, backends: Sequence[Backend]) -> list[Finding]:
-    """`trainer` is a baseline's. Each step includes quantisation, the backward pass and the optimiser."""
-    settings = trainer.config.throughput
-    # The weights stay as they are, so every contender meets the same numbers.
-    trainer.peak_rates = [0.0 for _ in trainer.peak_rates]
-    contenders: dict[str, Conversion | None] = {BASELINE: None}
-    for backend in backends:
-        trainer.precision.use(None)
-        contenders[backend.recipe.name] = trainer.switch(backend)
-    memory = {}
-    for name, conversion in contenders.items():
-        _seconds_per_step(trainer, conversion, WARM_UP_STEPS)
-        resident = tree_leaves([list(trainer.model.parameters()), list(trainer.optimiser.state.values())])
-        memory[name] = peak_bytes(trainer.step, trainer.device, (each for each in resident if isinstance(each, Tensor)))
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    order = list(contenders)
-    for turn in range(settings.rounds):
-        first = turn % len(order)
-        for name in order[first:] + order[:first]:
-            seconds[name].append(_seconds_per_step(trainer, contenders[name], settings.steps))
+class Throughput(Stage):
+    def expected(self, work: Work) -> Sequence[Request | Job]:
+        config = work.config
+        if config.engine.built_in_loop:
+            return [_job(config, config.recipes)]
+        return pair_requests(config.recipes, first_seeds(config), config.train.steps)
 
-    def rates(name: str) -> dict[str, float]:
-        step = statistics.median(seconds[name])
-        tokens = trainer.workload.tokens_per_step
-        return {"step_seconds": step, "tokens_per_second": tokens / step, "peak_bytes": memory[name]}
-
-    def split(name: str) -> Split | None:
-        trainer.precision.use(contenders[name])
-        return split_of(kernel_seconds(trainer.step, trainer.device, PROFILED_STEPS), statistics.median(seconds[name]))
-
-    def recorded(finding: Finding) -> Finding:
-        """With what a later commit's flow needs to compare itself with this one."""
-        return replace(finding, details=finding.details | asdict(Timing.of(seconds[finding.subject])))
-
-    baseline = Finding(THROUGHPUT, "speed", BASELINE, Status.PASS, _describe(rates(BASELINE)), details=rates(BASELINE))
-    findings = [recorded(baseline)]
-    in_bf16 = None if all(backend.emulated for backend in backends) else split(BASELINE)
-    for backend in backends:
-        name = backend.recipe.name
-        ratio = parity.paired(parity.gap(seconds[BASELINE], seconds[name]))
-        cause, parts = UNKNOWN, {}
-        # Every rank must take these steps, whatever its own profiler sees.
-        own, share = (None, 1.0) if backend.emulated else (split(name), _converted_share(trainer))
-        if in_bf16 and own and (cause := explain(in_bf16, own, share)) != UNKNOWN:
-            parts = {f"{kind}_seconds": spent for kind, spent in asdict(own).items()}
-            parts["quantisation_seconds"] = own.quantisation(in_bf16)
-        speed = judge_speed(name, ratio, rates(name) | parts, backend.emulated, settings.least_speedup, cause)
-        findings.append(recorded(speed))
-    for backend in backends:
-        backend.close()
-    return findings
+    def judge(self, work: Work, earlier: Sequence[Finding]) -> list[Finding]:
+        config = work.config
+        if not (recipes := conforming(config, earlier)):
+            return []
+        if config.engine.built_in_loop:
+            return work.run([_job(config, recipes)], THROUGHPUT).get(THROUGHPUT, [])
+        paired = train_pairs(work, recipes, first_seeds(config), config.train.steps)
+        least, crowded = config.throughput.least_speedup, config.workers != 1
+        return [judge_arm_speed(pairs, least, side_by_side=crowded) for pairs in paired.values()]
 
 
-def _converted_share(trainer: Trainer) -> float:
-    """Of the linear layers' FLOPs, those that now run in FP8."""
-    active = trainer.precision.active
-    with trainer.whole(), trainer.precision.in_bf16(), trainer.evaluating():
-        shares = flop_shares(trainer.precision.bf16, lambda: trainer.loss(trainer.micro_batches()[0]))
-    converted = sum(shares.get(name, 0.0) for name in (active.layers if active else ()))
-    return converted / sum(shares.values()) if converted else 1.0
+STAGE = Throughput()
 
 
-def judge_speed(
-    subject: str,
-    log_ratio: parity.Estimate,
-    rates: dict[str, float],
-    emulated: bool,
-    least: float | None,
-    cause: tuple[str, str] = UNKNOWN,
-) -> Finding:
-    """`log_ratio` is 100 ln(speed-up), paired by round. `cause` is what `explain` gives."""
-    speedup, lower, upper = (math.exp(each / 100) for each in (log_ratio.mean, log_ratio.lower, log_ratio.upper))
-    message = f"{speedup:.2f} times BF16's speed [{lower:.2f}, {upper:.2f}]; {_describe(rates)}"
-    details: dict[str, object] = {**rates, "lower": lower, "upper": upper, "emulated": emulated}
-    if emulated:
-        message += "; emulated, so this says nothing about FP8 hardware"
-        return Finding(THROUGHPUT, "speed", subject, Status.WARN, message, speedup, details=details)
-    if least is not None:
-        status = Status.PASS if lower >= least else Status.FAIL if upper < least else Status.INCONCLUSIVE
-        message += f"; the least allowed is {least:g}"
-    else:
-        status = Status.PASS if lower > 1 else Status.WARN
-    if status is not Status.PASS or not lower > 1:
-        why = "; cannot tell why" if cause == UNKNOWN else f", mainly through {cause[0]}"
-        message += f"; {'held back' if lower > 1 else 'not faster'}{why}: {cause[1]}"
-    details |= {} if cause == UNKNOWN else {"cause": cause[0]}
-    return Finding(THROUGHPUT, "speed", subject, status, message, speedup, least, details=details)
+def _job(config: Config, recipes: Sequence[str]) -> Job:
+    """One for all recipes, so that nothing else runs while they are timed."""
+    steps = config.throughput.rounds * config.throughput.steps * (1 + len(recipes))
+    return Job(name=THROUGHPUT, function=_measure, arguments=(tuple(recipes),), recipes=tuple(recipes), steps=steps)
 
 
-def _seconds_per_step(trainer: Trainer, conversion: Conversion | None, steps: int) -> float:
-    trainer.precision.use(conversion)
-    started = clock(trainer.device)
-    for _ in range(steps):
-        trainer.step()
-    return (clock(trainer.device) - started) / steps
+def _measure(engine: "LocalEngine", advance: object, recipes: Sequence[str]) -> list[Finding]:
+    from fp8gate.stages.throughput.measure import measure_speed
 
-
-def clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
-
-
-def _describe(rates: dict[str, float]) -> str:
-    return (
-        f"{rates['tokens_per_second']:,.0f} tokens/s, {1000 * rates['step_seconds']:.1f} ms a step, "
-        f"peak {rates['peak_bytes'] / 2**20:,.0f} MiB"
-    )
+    return engine.run(measure_speed, lambda step, metrics: None, recipes)

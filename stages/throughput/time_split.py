@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from fp8gate.validation.rules.speed import UNKNOWN
+
 PEAK_RATIO = 2
 """FP8 tensor cores have twice BF16's peak rate, on NVIDIA's cards and on AMD's."""
 CREDIBLE_RATIO = 2.5
 """Well beyond that, a profile lost kernels, or another process on the GPU stretched some."""
-UNKNOWN = ("unknown", "the profile missed kernels, or another process on the GPU disturbed it")
 KINDS = {
     # The compiler names its elementwise kernels after their neighbours too.
     "other": r"^triton_(poi|red|per)",

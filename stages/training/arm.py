@@ -4,32 +4,27 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8gate.kernels.backends import BACKENDS, Backend
-from fp8gate.stages.conformance.alone.suites import save_layer
 from fp8gate.stages.training.linear_layers import bias_of
 from fp8gate.stages.training.probes.flops import flop_shares
 from fp8gate.stages.training.probes.inspector import Inspector, Problem, Watched
 from fp8gate.stages.training.probes.routing import RoutingWatch
 from fp8gate.stages.training.trainer import Trainer, Watcher
-from fp8gate.validation.arms import BASELINE, HELD_OUT, HELD_OUT_LOSS, IN_BF16, TRAIN_LOSS
+from fp8gate.validation.arms import BASELINE, HELD_OUT, HELD_OUT_LOSS, IN_BF16, TRAIN_LOSS, Manifest, SaveCase, Sink
 from fp8gate.validation.findings import Finding
 from fp8gate.validation.stage_names import CONVERGENCE
 
-Sink = Callable[[int, Mapping[str, float]], None]
-"""Takes a step, counted from 1, and its metrics. Step 0 is the untrained model."""
 STEPS_PER_REPORT = 10
 """Reading a loss makes the host wait for the device, so several are read at once."""
 
 
-class Escort:
+class LoopHooks:
     """Accompanies an arm's loop. This one does nothing; a long run's resumes, watches and stops it."""
 
     def begin(self, probes: "Probes", sink: Sink) -> Sink:
@@ -46,35 +41,35 @@ class Escort:
         """Called at each pause, when the sink has had every step so far."""
         return True
 
-    def finish(self, manifest: dict[str, Any], findings: list[Finding]) -> tuple[dict[str, Any], list[Finding]]:
+    def finish(self, manifest: Manifest, findings: list[Finding]) -> tuple[Manifest, list[Finding]]:
         return manifest, findings
 
 
 def train_arm(
-    trainer: Trainer, sink: Sink, evidence: Path | None = None, escort: Escort | None = None
-) -> tuple[dict[str, Any], list[Finding]]:
+    trainer: Trainer, sink: Sink, save_case: SaveCase | None = None, hooks: LoopHooks | None = None
+) -> tuple[Manifest, list[Finding]]:
     """Train to the end, or until the loss is not finite. Returns the manifest and the probes' findings."""
-    train, started, escort = trainer.config.train, time.perf_counter(), escort or Escort()
-    probes = Probes(trainer, evidence)
+    train, started, hooks = trainer.config.train, time.perf_counter(), hooks or LoopHooks()
+    probes = Probes(trainer, save_case)
     evaluations = {round(train.steps * (index + 1) / train.evaluations) for index in range(train.evaluations)}
-    sink = escort.begin(probes, sink)
+    sink = hooks.begin(probes, sink)
     if not trainer.steps_done:
         sink(0, evaluate(trainer))
     unread: dict[int, dict[str, Tensor]] = {}
     for step in range(trainer.steps_done + 1, train.steps + 1):
-        watcher = escort.watch(step)
+        watcher = hooks.watch(step)
         unread[step] = probes.step(sink, watcher) if probes.is_due(step) else trainer.step(watcher)
-        if step % STEPS_PER_REPORT and step not in evaluations and not escort.pauses_after(step):
+        if step % STEPS_PER_REPORT and step not in evaluations and not hooks.pauses_after(step):
             continue
         finite = _report(unread, sink)
         if finite and step in evaluations:
             sink(step, evaluate(trainer))
-        if not (escort.goes_on() and finite):
+        if not (hooks.goes_on() and finite):
             break
     with trainer.whole():
         parameters = sum(each.numel() for each in trainer.model.parameters())
     backend = trainer.backend
-    manifest = {
+    manifest: Manifest = {
         "backend": backend.label if backend else None,
         "emulated": backend.emulated if backend else None,
         "recipe": vars(backend.recipe) if backend else None,
@@ -86,7 +81,7 @@ def train_arm(
         "seconds": time.perf_counter() - started,
         "probe_seconds": probes.seconds,
     }
-    return escort.finish(manifest, probes.findings(CONVERGENCE))
+    return hooks.finish(manifest, probes.findings(CONVERGENCE))
 
 
 def evaluate(trainer: Trainer) -> dict[str, float]:
@@ -119,7 +114,7 @@ def _report(unread: dict[int, dict[str, Tensor]], sink: Sink) -> bool:
 class Probes:
     """Takes a trainer's steps under an inspector's eye."""
 
-    def __init__(self, trainer: Trainer, evidence: Path | None = None) -> None:
+    def __init__(self, trainer: Trainer, save_case: SaveCase | None = None) -> None:
         self.trainer = trainer
         self.seconds = 0.0
         """Spent in watched steps, the steps themselves included."""
@@ -137,11 +132,7 @@ class Probes:
                 )
                 for name, master in layout.masters.items()
             }
-        save = (
-            functools.partial(save_layer, evidence, backend)
-            if evidence and backend and backend.name in BACKENDS
-            else None
-        )
+        save = functools.partial(save_case, backend) if save_case and backend and backend.name in BACKENDS else None
         self.inspector = Inspector(trainer.model, layers, trainer.backend, save)
 
     def is_due(self, step: int) -> bool:

@@ -32,14 +32,13 @@ def keeps_weights(config: "Config", request: Request) -> bool:
 
 def save_weights(state: Mapping[str, Any], folder: Path) -> None:
     """`state` is the whole model's state dict, read while it runs in BF16."""
+    from safetensors.torch import save_file
     from torch import Tensor
 
-    from fp8gate.stages.serving.checkpoint.safetensors_io import Stored, Writer
-
-    file = folder / WEIGHTS_FILE
-    tensors = {name: each for name, each in state.items() if isinstance(each, Tensor)}
-    plan = [Stored(name, each.dtype, tuple(each.shape), file) for name, each in tensors.items()]
-    writer = Writer(plan, {file: {"format": "pt"}})
-    for name, each in tensors.items():
-        writer.append(name, each.detach().cpu())
-    writer.finish()
+    # Tied weights are stored under each of their names, so each needs memory of its own.
+    tensors = {
+        name: each.detach().to("cpu", copy=True).contiguous()
+        for name, each in state.items()
+        if isinstance(each, Tensor)
+    }
+    save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})

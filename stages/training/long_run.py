@@ -1,21 +1,25 @@
-"""Running one requested arm. A long one is checkpointed, resumed, watched, and stopped if it diverges."""
+"""A long arm, which is checkpointed, resumed, watched, and stopped if it diverges."""
 
 import functools
 import time
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fp8gate.conf.schema import Config
-from fp8gate.stages.training.arm import Escort, Probes, Sink, train_arm
+from fp8gate.stages.training.arm import LoopHooks, Probes
 from fp8gate.stages.training.checkpoints import KEPT, Checkpoints, Journal, save
-from fp8gate.stages.training.engines.local import Plan
-from fp8gate.stages.training.kept_weights import keeps_weights, save_weights
 from fp8gate.stages.training.probes.early_readings import Readings
 from fp8gate.stages.training.trainer import Trainer, Watcher
-from fp8gate.validation.arms import BASELINE, GRADIENT_NORM, LADDER, LONG, NO_WARMUP, TRAIN_LOSS, Request, worst_of_each
+from fp8gate.validation.arms import (
+    GRADIENT_NORM,
+    TRAIN_LOSS,
+    Manifest,
+    Sink,
+    Stop,
+    worst_of_each,
+)
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules.live_divergence import Guard
 from fp8gate.validation.stage_names import CONVERGENCE
@@ -23,43 +27,7 @@ from fp8gate.validation.stage_names import CONVERGENCE
 BATCH_SCHEMA = 1
 
 
-def run_request(
-    plan: Plan,
-    sink: Sink,
-    request: Request,
-    evidence: Path | None = None,
-    work: Path | None = None,
-    weights: Path | None = None,
-) -> tuple[dict[str, Any], list[Finding]]:
-    """A job for `Plan.run`. A long arm keeps its checkpoints in `work`, and one that is served its `weights`."""
-    backend = None if request.precision == BASELINE else plan.backends[request.precision]
-    with plan.trainer(config_for(request, plan.config), seed=request.seed, backend=backend) as trainer:
-        if request.variant == LADDER:
-            trainer.ladder = plan.config.stability.ladder.multiple
-            # Its probes meet tensors that have been broken on purpose, which are no evidence.
-            return train_arm(trainer, sink)
-        outcome = train_arm(
-            trainer, sink, evidence, LongRun(trainer, work) if request.variant == LONG and work else None
-        )
-        if weights and keeps_weights(plan.config, request):
-            with trainer.whole(), trainer.precision.in_bf16():
-                if trainer.rank == 0:
-                    save_weights(trainer.model.state_dict(), weights)
-        return outcome
-
-
-def config_for(request: Request, config: Config) -> Config:
-    train = replace(config.train, steps=request.steps)
-    if request.variant == NO_WARMUP:
-        train = replace(train, bf16_warmup=0.0)
-    elif request.variant == LADDER:
-        # FP8 starts on the first rung, however many there are.
-        rungs = config.stability.ladder.rungs
-        train = replace(train, evaluations=rungs, bf16_warmup=train.bf16_warmup / rungs)
-    return replace(config, train=train)
-
-
-class LongRun(Escort):
+class LongRun(LoopHooks):
     def __init__(self, trainer: Trainer, folder: Path) -> None:
         self.trainer, self.settings = trainer, trainer.config.stability
         self.checkpoints = Checkpoints(folder, trainer.rank)
@@ -92,12 +60,12 @@ class LongRun(Escort):
             self._checkpoint_due = False
         return not self.guard.reason
 
-    def finish(self, manifest: dict[str, Any], findings: list[Finding]) -> tuple[dict[str, Any], list[Finding]]:
+    def finish(self, manifest: Manifest, findings: list[Finding]) -> tuple[Manifest, list[Finding]]:
         self.journal.close()
         self.journal.path.unlink(missing_ok=True)
         manifest |= {"seconds": self._seconds(), "resumed_at": self._earlier["resumed_at"]}
         if self.guard.onset and self.guard.reason:
-            manifest["stopped"] = {"reason": self.guard.reason} | self._keep_evidence(self.guard.onset)
+            manifest["stopped"] = self._keep_what_led_to(self.guard.reason, self.guard.onset)
         else:
             self.checkpoints.keep_only([])
             with suppress(OSError):  # Another rank's files may still be there.
@@ -154,7 +122,7 @@ class LongRun(Escort):
         self.checkpoints.keep_only([])
         return 0
 
-    def _keep_evidence(self, onset: int) -> dict[str, Any]:
+    def _keep_what_led_to(self, reason: str, onset: int) -> Stop:
         """The harm may have been done by the update before the first bad loss, so that step's batch is kept too."""
         good = [step for step in self.checkpoints.steps() if step < onset - 1][-1:]
         self.checkpoints.keep_only(good)
@@ -163,6 +131,7 @@ class LongRun(Escort):
             batches = {step: self.trainer.batch(step - 1) for step in (onset - 1, onset) if step > 0}
             save({"schema": BATCH_SCHEMA, "batches": batches}, file)
         return {
+            "reason": reason,
             "step": onset,
             "batches": str(file),
             "checkpoint": str(self.checkpoints.path(good[0])) if good else None,

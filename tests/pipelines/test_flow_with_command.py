@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from fp8gate.pipelines.jobs import command as own_trainer
+from fp8gate.pipelines.jobs.arm import train
+from fp8gate.pipelines.jobs.engine import survey
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.convergence.pairing import judge_conformance
+from fp8gate.stages.conformance.stage import judge_conformance
+from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.validation.arms import Request, read_arm
 from fp8gate.validation.findings import Status
 
@@ -66,8 +68,8 @@ def conformance(folder, monkeypatch):
     monkeypatch.chdir(folder)
     config = load_config(["train.steps=16"], folder / "fp8gate.yaml")
     arm = folder.parent / "home" / "arms" / "arm"
-    setup = own_trainer.survey(config, config.engine)
-    own_trainer.arm(lambda steps: None, config, setup, Request("tensorwise", 0, 16), arm)
+    setup = survey(None, config)
+    train(lambda steps: None, config, setup, ArmJob(request=Request("tensorwise", 0, 16)), arm)
     return judge_conformance(read_arm(arm))
 
 

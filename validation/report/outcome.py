@@ -7,6 +7,7 @@ from typing import Any
 
 from fp8gate.validation.arms import BASELINE, Arm
 from fp8gate.validation.findings import Finding, Report, Status, Verdict, worst
+from fp8gate.validation.pairs import EVALUATIONS
 from fp8gate.validation.stage_names import (
     CONFORMANCE,
     CONVERGENCE,
@@ -58,8 +59,6 @@ class Outcome:
     """A flow's report with what it takes to draw it. Any key of `report.extra` may be missing."""
 
     report: Report
-    gap_checks: Collection[str]
-    """The checks whose value is a loss gap."""
     arms: Sequence[Arm] = ()
     trend: Sequence[PastFlow] = ()
     """Oldest first."""
@@ -82,7 +81,7 @@ class Outcome:
 
     @property
     def gaps(self) -> list[Finding]:
-        return [each for each in self.report.findings if each.check in self.gap_checks and each.value is not None]
+        return [each for each in self.report.findings if each.check in EVALUATIONS and each.value is not None]
 
     @property
     def speeds(self) -> list[Finding]:

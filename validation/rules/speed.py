@@ -1,4 +1,4 @@
-"""Is a recipe's step slower than it was at an earlier commit? Slow-downs are in percent of the earlier time."""
+"""Is a recipe's step faster than BF16's, and is it slower than it was at an earlier commit?"""
 
 import math
 import statistics
@@ -9,6 +9,9 @@ from typing import Self
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules.parity import Estimate
 from fp8gate.validation.stage_names import THROUGHPUT
+
+UNKNOWN = ("unknown", "the profile missed kernels, or another process on the GPU disturbed it")
+"""The cause of a shortfall in speed, where none was found."""
 
 
 @dataclass(frozen=True)
@@ -61,3 +64,37 @@ def judge_slowdown(
 
 def _percent(log_ratio: float) -> float:
     return 100 * math.expm1(min(log_ratio / 100, 100))
+
+
+def judge_speed(
+    subject: str,
+    log_ratio: Estimate,
+    rates: dict[str, float],
+    emulated: bool,
+    least: float | None,
+    cause: tuple[str, str] = UNKNOWN,
+) -> Finding:
+    """`log_ratio` is 100 ln(speed-up), paired by round. `cause` is what `explain` gives."""
+    speedup, lower, upper = (math.exp(each / 100) for each in (log_ratio.mean, log_ratio.lower, log_ratio.upper))
+    message = f"{speedup:.2f} times BF16's speed [{lower:.2f}, {upper:.2f}]; {describe_rates(rates)}"
+    details: dict[str, object] = {**rates, "lower": lower, "upper": upper, "emulated": emulated}
+    if emulated:
+        message += "; emulated, so this says nothing about FP8 hardware"
+        return Finding(THROUGHPUT, "speed", subject, Status.WARN, message, speedup, details=details)
+    if least is not None:
+        status = Status.PASS if lower >= least else Status.FAIL if upper < least else Status.INCONCLUSIVE
+        message += f"; the least allowed is {least:g}"
+    else:
+        status = Status.PASS if lower > 1 else Status.WARN
+    if status is not Status.PASS or not lower > 1:
+        why = "; cannot tell why" if cause == UNKNOWN else f", mainly through {cause[0]}"
+        message += f"; {'held back' if lower > 1 else 'not faster'}{why}: {cause[1]}"
+    details |= {} if cause == UNKNOWN else {"cause": cause[0]}
+    return Finding(THROUGHPUT, "speed", subject, status, message, speedup, least, details=details)
+
+
+def describe_rates(rates: dict[str, float]) -> str:
+    return (
+        f"{rates['tokens_per_second']:,.0f} tokens/s, {1000 * rates['step_seconds']:.1f} ms a step, "
+        f"peak {rates['peak_bytes'] / 2**20:,.0f} MiB"
+    )

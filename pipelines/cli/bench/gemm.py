@@ -47,8 +47,8 @@ def run(args: argparse.Namespace) -> Report:
 
     record = records.header(args, device)
     scope = records.scope(record, f"{path} path")
-    tables = tables.by_title(comparisons, points)
-    text = f"{scope}\n\n" + "\n".join(f"{title}:\n\n{records.table(rows)}" for title, rows in tables.items())
+    by_title = tables.by_title(comparisons, points)
+    text = f"{scope}\n\n" + "\n".join(f"{title}:\n\n{records.table(rows)}" for title, rows in by_title.items())
     record |= {"rounds": rounds, "cases": [*map(asdict, comparisons)], "frontier": [*map(asdict, points)]}
     report = Report([finding for each in comparisons for finding in rules.judge(each)], extra={"bench": record})
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from fp8gate.pipelines.runtime import terminal
-    from fp8gate.stages.convergence.stage import EVALUATIONS, METRIC
+    from fp8gate.validation.pairs import EVALUATIONS, METRIC
     from fp8gate.validation.report import Outcome, diff
 
     if args.json and any(args.json.resolve() == Path(name).resolve() for name in (args.a, args.b)):
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> Report:
     pairs = diff.paired_findings(a, b, [*EVALUATIONS, *metrics, "speed"])
     screen = terminal.console()
     for side, report in (("A", a), ("B", b)):
-        outcome = Outcome(report, EVALUATIONS)
+        outcome = Outcome(report)
         screen.print(terminal.plain(f"{side}: {report.verdict.upper()}, {outcome.source}; {outcome.scope}"))
     rows = [(each.key, _setting(each.a), _setting(each.b)) for each in settings]
     _print(("setting", "A", "B"), rows, "The commit, config, versions and hardware are the same.")

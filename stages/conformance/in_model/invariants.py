@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8gate.conf.schema import Config
+from fp8gate.stages.conformance.alone.suites import save_layer
 from fp8gate.stages.conformance.in_model.reductions import check_model_reductions
 from fp8gate.stages.training.arm import Probes, evaluate
 from fp8gate.stages.training.probes.gemm_check import error_and_gain
@@ -42,7 +43,7 @@ def check_model(new_trainer: NewTrainer, config: Config, evidence: Path | None =
     """Probe the real model over a few steps around the switch, then check the invariants on the same steps."""
     config = _changed(config, steps=STEPS, bf16_warmup=1 / STEPS, recompute=False)
     with new_trainer(config) as trainer:
-        probes = Probes(trainer, evidence)
+        probes = Probes(trainer, functools.partial(save_layer, evidence) if evidence else None)
         trainer.step()
         while trainer.steps_done < INTERRUPTION:
             probes.step(lambda step, metrics: None)

@@ -8,7 +8,7 @@ from torch import distributed
 from fp8gate.conf.schema import Config
 from fp8gate.stages.training.arm import Probes
 from fp8gate.stages.training.engines.data_parallel import RankTrainer
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 from fp8gate.stages.training.engines.rank_group import Ranks
 from fp8gate.validation.findings import Finding
 from fp8gate.validation.stage_names import CONFORMANCE
@@ -40,8 +40,10 @@ def _on_ranks(trainer_class: type[RankTrainer], config: Config, seed: int) -> li
 
 def probe(trainer_class: type[RankTrainer], config: Config, seed: int) -> list[Finding]:
     """A job for the ranks: the probed steps with which conformance begins."""
-    plan = Plan(config)
-    with trainer_class(config, plan.workload, plan.device, seed=seed, backend=plan.backends[config.recipes[0]]) as each:
+    engine = LocalEngine(config)
+    with trainer_class(
+        config, engine.workload, engine.device, seed=seed, backend=engine.backends[config.recipes[0]]
+    ) as each:
         probes = Probes(each)
         for _ in range(config.train.bf16_steps):
             each.step()

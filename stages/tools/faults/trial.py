@@ -12,9 +12,10 @@ from torch import nn
 from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Backend
 from fp8gate.kernels.recipes import Recipe
+from fp8gate.stages.conformance.checks import check_conformance
 from fp8gate.stages.tools.faults.catalogue import Check, Fault
 from fp8gate.stages.training.arm import train_arm
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 from fp8gate.stages.training.probes.gemm_check import error_and_gain
 from fp8gate.stages.training.trainer import Trainer
 from fp8gate.validation.arms import HELD_OUT_LOSS
@@ -37,7 +38,7 @@ class Trial:
     loss_rule: bool | None = None
 
 
-class FaultyPlan(Plan):
+class FaultyEngine(LocalEngine):
     def __init__(self, config: Config, fault: Fault) -> None:
         self.fault = fault
         super().__init__(config)
@@ -59,22 +60,22 @@ def run_trial(config: Config, fault: Fault | None, seed: int) -> Trial:
     """`config` names one recipe. Training goes on after an alarm, so that the two usual rules can be tried."""
     started, (recipe,) = time.perf_counter(), config.recipes
     try:
-        plan = FaultyPlan(config, fault) if fault else Plan(config)
+        engine = FaultyEngine(config, fault) if fault else LocalEngine(config)
     except CannotJudge as error:
         if fault is None:
             raise
         return Trial(Finding("set-up", "backend", recipe, Status.FAIL, str(error)), time.perf_counter() - started)
-    alarm = _first_alarm(plan.check_conformance(recipe, seed))
+    alarm = _first_alarm(check_conformance(engine, recipe, seed))
     seconds = time.perf_counter() - started
-    loss, findings = _arm(plan, seed, plan.backends[recipe])
+    loss, findings = _arm(engine, seed, engine.backends[recipe])
     key = (config.train, config.model, config.data, seed, fault if fault and fault.in_baseline else None)
     if key not in _baselines:
-        _baselines[key] = _arm(plan, seed, None)
+        _baselines[key] = _arm(engine, seed, None)
     baseline_loss, baseline_findings = _baselines[key]
     if alarm is None:
         alarm, seconds = _first_alarm(findings + baseline_findings), time.perf_counter() - started
     off = not 100 * abs(loss / baseline_loss - 1) <= USUAL_LOSS_PERCENT
-    return Trial(alarm, seconds, _breaks_decibel_rule(plan.backends[recipe], seed), off)
+    return Trial(alarm, seconds, _breaks_decibel_rule(engine.backends[recipe], seed), off)
 
 
 def run_check(config: Config, check: Check, seed: int) -> Trial:
@@ -91,16 +92,16 @@ def _first_alarm(findings: list[Finding]) -> Finding | None:
     return next(iter([each for each in findings if each.status is Status.FAIL] + open_), None)
 
 
-def _arm(plan: Plan, seed: int, backend: Backend | None) -> tuple[float, list[Finding]]:
+def _arm(engine: LocalEngine, seed: int, backend: Backend | None) -> tuple[float, list[Finding]]:
     """The final held-out loss, which is NaN if the arm broke down, and what its probes found."""
     rows: dict[int, dict[str, float]] = defaultdict(dict)
 
     def sink(step: int, metrics: Mapping[str, float]) -> None:
         rows[step].update(metrics)
 
-    with plan.trainer(plan.config, seed=seed, backend=backend) as trainer:
+    with engine.trainer(engine.config, seed=seed, backend=backend) as trainer:
         _, findings = train_arm(trainer, sink)
-    return rows[plan.config.train.steps].get(HELD_OUT_LOSS, math.nan), findings
+    return rows[engine.config.train.steps].get(HELD_OUT_LOSS, math.nan), findings
 
 
 def _breaks_decibel_rule(backend: Backend, seed: int, size: int = 512) -> bool:

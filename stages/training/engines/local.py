@@ -1,9 +1,6 @@
-"""A config made concrete on this machine: its device, its workload and a backend for each recipe."""
+"""`engine=torch`: fp8gate's own loop, in the worker's process."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -12,27 +9,27 @@ from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Backend, Unsupported, open_backend
 from fp8gate.kernels.backends.own import Own
 from fp8gate.kernels.recipes import Recipe
-from fp8gate.stages.conformance.alone.subjects import layer_of_backend
-from fp8gate.stages.conformance.alone.suites import check_backend, check_layer
-from fp8gate.stages.conformance.case_results import as_report
-from fp8gate.stages.conformance.in_model.experts import check_experts
-from fp8gate.stages.conformance.in_model.invariants import check_model
-from fp8gate.stages.serving.stage import require_servable
-from fp8gate.stages.training.arm import Sink
+from fp8gate.stages.training import environment
+from fp8gate.stages.training.engines.protocol import ArmJob, UserFiles
+from fp8gate.stages.training.engines.run_arm import run_arm
 from fp8gate.stages.training.environment import choose_device
+from fp8gate.stages.training.import_target import workload_digest
+from fp8gate.stages.training.setup import Setup
 from fp8gate.stages.training.trainer import Trainer
 from fp8gate.stages.training.workload import open_workload
+from fp8gate.validation.arms import Manifest, Sink
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Finding, Report, Status, Verdict, failed
-from fp8gate.validation.stage_names import CONFORMANCE, SERVING
+from fp8gate.validation.findings import Finding
 
 T = TypeVar("T")
+MANY_EPOCHS = 4
+"""Beyond this, a language model starts to learn its training data by heart."""
 
 
-class Plan:
-    """Raises `CannotJudge` for what cannot run."""
+class LocalEngine:
+    """A config made concrete on this machine: its device, its workload and a backend for each recipe."""
 
-    engine: dict[str, Any] | None = None
+    settings: dict[str, Any] | None = None
     """DeepSpeed's settings, where it trains."""
 
     def __init__(self, config: Config) -> None:
@@ -50,32 +47,44 @@ class Plan:
         return open_backend(self.config.backend, recipe, self.device)
 
     def trainer(self, config: Config, *, seed: int, backend: Backend | None) -> Trainer:
-        """`config` is the plan's own, or differs from it in how it trains."""
+        """`config` is the engine's own, or differs from it in how it trains."""
         return Trainer(config, self.workload, self.device, seed=seed, backend=backend)
 
     def run(self, job: Callable[..., T], sink: Sink, *args: Any) -> T:
-        """Call `job(plan, sink, *args)` where the engine's trainers live."""
+        """Call `job(engine, sink, *args)` where the engine's trainers live."""
         return job(self, sink, *args)
 
-    def check_conformance(self, recipe: str, seed: int, evidence: Path | None = None) -> list[Finding]:
-        """The backend alone, then inside the model."""
-        backend = self.backends[recipe]
-        if isinstance(backend, Own):
-            report = _check_own_classes(backend, seed)
-        else:
-            report = as_report(check_backend(backend, seed=seed, evidence=evidence))
-        backend.close()
-        if report.verdict is Verdict.ERROR:
-            raise CannotJudge(report.errors[0])
-        if report.verdict is Verdict.FAIL:
-            return report.findings
-        new_trainer = functools.partial(self.trainer, seed=seed, backend=backend)
-        findings = report.findings + check_experts(new_trainer, self.config)
-        return findings if failed(findings) else findings + self.check_model(recipe, seed, evidence)
+    def survey(self, files: UserFiles) -> Setup:
+        config, data, model = self.config, self.workload.data, self.rehearse()
+        longest = max(config.train.steps, config.stability.long_steps) * data.batch_size
+        epochs = longest / data.examples if data.examples else 0.0
+        repeats = f"the longest arm repeats the training data {epochs:.0f} times; give it more data"
+        return Setup(
+            hardware=environment.hardware(self.device),
+            versions=environment.versions(),
+            variables=environment.variables(),
+            code_digest=environment.code_digest(),
+            data_digest=data.digest,
+            parameters=sum(each.numel() for each in model.parameters()),
+            workload_digest=workload_digest(config, model),
+            epochs=epochs or None,
+            backends={name: backend.name for name, backend in self.backends.items()},
+            emulated=tuple(name for name, backend in self.backends.items() if backend.emulated),
+            engine=self.settings,
+            notes=(repeats,) if epochs > MANY_EPOCHS else (),
+        )
 
-    def check_model(self, recipe: str, seed: int, evidence: Path | None) -> list[Finding]:
-        new_trainer = functools.partial(self.trainer, seed=seed, backend=self.backends[recipe])
-        return check_model(new_trainer, self.config, evidence)
+    def require_unchanged(self, setup: Setup, files: UserFiles) -> None:
+        if (self.workload.data.digest, environment.code_digest()) != (setup.data_digest, setup.code_digest):
+            raise CannotJudge("the data or the code changed while the flow was running; run it again")
+        for key, own in (("hardware", environment.hardware(self.device)), ("versions", environment.versions())):
+            if own != getattr(setup, key):
+                raise CannotJudge(f"this worker has the {key} {own}, but the flow began with {getattr(setup, key)}")
+        if self.settings != setup.engine:
+            raise CannotJudge("engine.config changed while the flow was running; run it again")
+
+    def train(self, job: ArmJob, files: UserFiles, sink: Sink) -> tuple[Manifest, list[Finding]]:
+        return self.run(run_arm, sink, job)
 
     def rehearse(self) -> nn.Module:
         """Build the model and compute one loss, refusing what the backends cannot take."""
@@ -101,24 +110,4 @@ class Plan:
             loss = trainer.loss(trainer.micro_batches()[0])
         if not (isinstance(loss, Tensor) and loss.ndim == 0):
             raise CannotJudge(f"the loss must be a scalar tensor, got {getattr(loss, 'shape', type(loss).__name__)}")
-        if SERVING in self.config.stages:
-            require_servable(self.config, self.workload)
         return trainer.model
-
-
-def _check_own_classes(backend: Own, seed: int) -> Report:
-    """What `check-linear` does, for each class that can be built alone."""
-    whole, recipe = Report([]), backend.recipe
-    for cls in backend.layers.classes:
-        try:
-            backend.build(cls, backend.multiple, backend.multiple)
-        except TypeError as error:
-            message = f"{cls.__name__} is checked inside the model only: it cannot be built alone ({error})"
-            whole.findings.append(Finding(CONFORMANCE, "class", recipe.name, Status.WARN, message))
-            continue
-        build = functools.partial(backend.build, cls)
-        subject = replace(layer_of_backend(backend), target=f"{cls.__module__}:{cls.__qualname__}", build=build)
-        report = check_layer(replace(subject, built_in=False, delayed_state=lambda layer: {}), seed=seed)
-        whole.findings.extend(report.findings)
-        whole.errors.extend(report.errors)
-    return whole

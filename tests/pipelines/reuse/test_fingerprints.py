@@ -6,9 +6,10 @@ import pytest
 
 import fp8gate
 from fp8gate.pipelines.reuse import fingerprints
-from fp8gate.pipelines.reuse.survey import Setup, folder_name
+from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.training.environment import code_digest
+from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import Request
 
 TOKENS = ["data=tokens", "data.path=here"]

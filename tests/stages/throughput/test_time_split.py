@@ -3,10 +3,11 @@ import pytest
 import torch
 
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.throughput.stage import judge_speed, measure_throughput
+from fp8gate.stages.throughput.measure import measure_throughput
 from fp8gate.stages.throughput.time_split import GAPS, Split, explain, kernel_seconds, split_of, without_overlap
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 from fp8gate.validation.rules import parity
+from fp8gate.validation.rules.speed import judge_speed
 
 SEEN_ON_AN_H200 = {
     "nvjet_sm90_qrtst_128x160_128x5_2x1_v_bz_coopA_algo2_TNT": "gemm",
@@ -83,7 +84,7 @@ def test_the_stage_profiles_its_own_steps_to_name_the_cause(model, monkeypatch):
         """The real kernels at a microsecond each, so that the machine's load decides nothing."""
         return dict.fromkeys(kernel_seconds(step, device, steps), 1e-6)
 
-    monkeypatch.setattr("fp8gate.stages.throughput.stage.kernel_seconds", counted)
+    monkeypatch.setattr("fp8gate.stages.throughput.measure.kernel_seconds", counted)
     sizes = [
         "model.layers=1",
         "train.batch_size=2",
@@ -91,7 +92,7 @@ def test_the_stage_profiles_its_own_steps_to_name_the_cause(model, monkeypatch):
         "throughput.rounds=3",
         "throughput.steps=1",
     ]
-    plan = Plan(
+    plan = LocalEngine(
         load_config([f"model={model}", "device=cpu", "recipes=[tensorwise]", "throughput.least_speedup=100", *sizes])
     )
     backend = plan.backends["tensorwise"]

@@ -1,3 +1,4 @@
+import functools
 import json
 import shlex
 
@@ -5,19 +6,20 @@ import pytest
 
 from fp8gate.pipelines.cli import main
 from fp8gate.pipelines.settings import load_config
+from fp8gate.stages.conformance.alone.suites import save_layer
 from fp8gate.stages.conformance.in_model.invariants import check_model
 from fp8gate.stages.conformance.in_model.router import check_mixtures
 from fp8gate.stages.tools.faults.catalogue import FAULTS
-from fp8gate.stages.tools.faults.trial import FaultyPlan
+from fp8gate.stages.tools.faults.trial import FaultyEngine
 from fp8gate.stages.training.arm import train_arm
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 
 SMALL = ["model.layers=1", "train.steps=20", "train.evaluations=1", "train.evaluation_batches=1", "device=cpu"]
 
 
 def plan_with(fault):
     own = f"recipes=[{fault.recipe}]", f"flavour={fault.flavour}", f"model={fault.model}"
-    return FaultyPlan(load_config([*SMALL, *own]), fault)
+    return FaultyEngine(load_config([*SMALL, *own]), fault)
 
 
 def in_model(plan, evidence=None):
@@ -65,13 +67,13 @@ def test_the_checks_inside_the_model_catch_it_without_the_backends_own(name, che
     ],
 )
 def test_a_healthy_model_passes_them(overrides):
-    assert {each.status for each in in_model(Plan(load_config(SMALL + overrides)))} == {"pass"}
+    assert {each.status for each in in_model(LocalEngine(load_config(SMALL + overrides)))} == {"pass"}
 
 
 def test_a_failure_names_its_layer_gemm_step_and_size_and_can_be_replayed(tmp_path):
     plan = plan_with(FAULTS["one-wgrad-shrinks-late"])
     with plan.trainer(plan.config, seed=0, backend=plan.backends["tensorwise"]) as trainer:
-        _, findings = train_arm(trainer, lambda step, metrics: None, tmp_path)
+        _, findings = train_arm(trainer, lambda step, metrics: None, functools.partial(save_layer, tmp_path))
     (failure,) = (each for each in findings if each.status == "fail")
     assert failure.message.startswith("blocks.0.mlp.down wgrad, first seen at step 20: ")
     assert "too small" in failure.message
@@ -121,7 +123,9 @@ def test_a_baseline_in_another_precision_fails_its_audit(name):
 
 def test_a_correct_but_coarse_recipe_ranks_its_layers_and_the_config_can_exclude_them():
     coarse = [*SMALL, "recipes=[tensorwise]", "recipe.tensorwise.amax_floor=1e7"]
-    found = {each.check: each for each in in_model(Plan(load_config([*coarse, "layers.exclude=[head,'*.mlp.*']"])))}
+    found = {
+        each.check: each for each in in_model(LocalEngine(load_config([*coarse, "layers.exclude=[head,'*.mlp.*']"])))
+    }
     assert (found["layers"].status, found["signal"].status) == ("pass", "fail")
     assert found["audit"].message.startswith("2 of 5 linear layers")
 

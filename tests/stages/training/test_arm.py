@@ -5,17 +5,17 @@ import pytest
 import torch
 
 from fp8gate.pipelines.settings import load_config
+from fp8gate.stages.throughput.measure import measure_throughput
 from fp8gate.stages.throughput.memory import peak_bytes
-from fp8gate.stages.throughput.stage import measure_throughput
 from fp8gate.stages.training.arm import train_arm
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 
 SMALL = ["model.layers=1", "train.steps=12", "train.bf16_warmup=0.25", "train.evaluation_batches=1", "device=cpu"]
 
 
 @pytest.fixture(scope="module")
 def plan():
-    return Plan(load_config([*SMALL, "throughput.rounds=3", "throughput.steps=1"]))
+    return LocalEngine(load_config([*SMALL, "throughput.rounds=3", "throughput.steps=1"]))
 
 
 def run(plan, recipe=None, seed=0, config=None):

@@ -7,9 +7,9 @@ from fp8gate.kernels.recipes import ROLES, recipe_named
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.conformance.in_model.invariants import check_model
 from fp8gate.stages.tools.faults.catalogue import FAULTS
-from fp8gate.stages.tools.faults.trial import FaultyPlan
+from fp8gate.stages.tools.faults.trial import FaultyEngine
 from fp8gate.stages.training.arm import train_arm
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 from fp8gate.validation.findings import Status
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +30,7 @@ def bad(findings):
 @pytest.mark.parametrize(("name", "recipe"), CASES)
 def test_layers_conform_inside_the_model_and_the_invariants_hold(name, recipe):
     config = load_config(["profile=commit", f"backend={name}", f"recipes=[{recipe}]"])
-    plan = Plan(config)
+    plan = LocalEngine(config)
     findings = check_model(lambda each: plan.trainer(each, seed=0, backend=plan.backends[recipe]), config)
     print(*(each.message for each in findings if each.status is Status.WARN), sep="\n")
     assert not bad(findings)
@@ -77,7 +77,7 @@ def test_a_model_keeps_its_own_transformer_engine_layers(recipe, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     (tmp_path / "with_te.py").write_text(MODEL_WITH_TE_LAYERS)
     (tmp_path / "own.yaml").write_text(f"model: {{_target_: with_te.build}}\nrecipes: [{recipe}]")
-    plan = Plan(config := load_config([], tmp_path / "own.yaml"))
+    plan = LocalEngine(config := load_config([], tmp_path / "own.yaml"))
     plan.rehearse()
     findings = check_model(lambda each: plan.trainer(each, seed=0, backend=plan.backends[recipe]), config)
     by_check = {each.check: each for each in findings}
@@ -89,7 +89,7 @@ def test_a_model_keeps_its_own_transformer_engine_layers(recipe, tmp_path, monke
 @pytest.mark.parametrize("name", ["te", "torchao"])
 def test_a_fault_in_one_of_the_librarys_layers_is_located(name):
     config = load_config([f"backend={name}", "recipes=[tensorwise]", "train.steps=20"])
-    plan = FaultyPlan(config, FAULTS["one-wgrad-shrinks-late"])
+    plan = FaultyEngine(config, FAULTS["one-wgrad-shrinks-late"])
     with plan.trainer(config, seed=0, backend=plan.backends["tensorwise"]) as trainer:
         _, findings = train_arm(trainer, lambda step, metrics: None)
     (failure,) = (each for each in findings if each.status is Status.FAIL)

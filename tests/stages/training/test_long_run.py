@@ -8,18 +8,20 @@ import torch
 
 from fp8gate.pipelines.jobs.arm import write_arm
 from fp8gate.pipelines.jobs.metric_stream import MOST_VALUES, Stream
+from fp8gate.pipelines.reuse.tree_digests import WorkingFiles
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.convergence.stage import Pair
-from fp8gate.stages.stability.stage import judge_long_run
+from fp8gate.stages.stability.judging import judge_long_run
 from fp8gate.stages.stability.stress import judge_ladder, judge_warmup
 from fp8gate.stages.tools.faults.outlier import GrowsAnOutlier
 from fp8gate.stages.training.checkpoints import Checkpoints
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
+from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.stages.training.probes.early_readings import Readings
 from fp8gate.stages.training.trainer import Trainer
 from fp8gate.validation.arms import LADDER, LONG, NO_WARMUP, Arm, Request, read_arm
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.pairs import Pair
 
 SMALL = [
     *("model.layers=1", "model.width=32", "model.ffn_width=64", "train.sequence_length=32", "device=cpu"),
@@ -41,7 +43,7 @@ class Crash(Exception):
 
 @pytest.fixture(scope="module")
 def plan():
-    return Plan(load_config(SMALL))
+    return LocalEngine(load_config(SMALL))
 
 
 def run(plan, folder, request, *, before_step=None, trainer_class=Trainer, stream=None):
@@ -53,10 +55,10 @@ def run(plan, folder, request, *, before_step=None, trainer_class=Trainer, strea
                 before_step(self)
             return super().step(*args)
 
-    plan = copy.copy(plan)
+    setup, plan = plan.survey(WorkingFiles()), copy.copy(plan)
     plan.trainer = lambda config, **own: Meddled(config, plan.workload, plan.device, **own)
-    places = {"evidence": folder / "evidence", "work": folder / "work"}
-    write_arm(plan, request, folder / "arm", {}, **places, advance=lambda steps: None, stream=stream)
+    job = ArmJob(request=request, checkpoints=folder / "work")
+    write_arm(plan, job, folder / "arm", setup, lambda steps: None, stream)
     return read_arm(folder / "arm")
 
 

@@ -13,7 +13,7 @@ from fp8gate.pipelines.settings import load_config, load_policy, options
 from fp8gate.stages.conformance.in_model.experts import check_experts
 from fp8gate.stages.conformance.in_model.invariants import check_model
 from fp8gate.stages.training.arm import Probes, train_arm
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 from fp8gate.stages.training.linear_layers import Layout
 from fp8gate.stages.training.models.moe import Choice, Mixture, MoeDecoder, imbalance_of
 from fp8gate.stages.training.probes.routing import RoutingWatch
@@ -26,7 +26,7 @@ SMALL = ["model=moe", "model.layers=1", "train.evaluations=1", "train.evaluation
 
 
 def plan_of(*overrides):
-    return Plan(load_config([*SMALL, *overrides]))
+    return LocalEngine(load_config([*SMALL, *overrides]))
 
 
 def candidate(plan, config=None):
@@ -121,7 +121,7 @@ def test_experts_in_one_stacked_tensor_are_reported_as_not_judged():
 
 
 def test_a_dense_model_gets_no_finding_and_no_metric_on_experts():
-    plan = Plan(load_config(["device=cpu", "train.evaluation_batches=1"]))
+    plan = LocalEngine(load_config(["device=cpu", "train.evaluation_batches=1"]))
     assert check_experts(functools.partial(candidate, plan), plan.config) == []
     watch = RoutingWatch((trainer := candidate(plan)).model)
     with watch.watching():

@@ -11,7 +11,7 @@ from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.conformance.in_model.experts import check_experts
 from fp8gate.stages.conformance.in_model.invariants import check_model
 from fp8gate.stages.training.arm import train_arm
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 
 pytestmark = pytest.mark.gpu
 RUNS = {"te": ("blockwise", "delayed", "tensorwise"), "native": ("blockwise", "delayed", "tensorwise", "rowwise")}
@@ -34,14 +34,14 @@ def test_the_baselines_grouped_gemm_equals_a_gemm_for_each_expert(sizes):
 
 
 def test_the_baseline_passes_its_audit():
-    plan = Plan(load_config([*SMALL, "train.steps=4", "train.evaluations=1", "recipes=[tensorwise]"]))
+    plan = LocalEngine(load_config([*SMALL, "train.steps=4", "train.evaluations=1", "recipes=[tensorwise]"]))
     _, (audit,) = train_arm(plan.trainer(plan.config, seed=0, backend=None), lambda *_: None)
     assert (audit.status, audit.message[:9]) == ("pass", "11 layers")
 
 
 @pytest.mark.parametrize(("name", "recipe"), [(name, recipe) for name in RUNS for recipe in RUNS[name]])
 def test_experts_conform_alone_and_inside_the_model(name, recipe):
-    plan = Plan(load_config([*SMALL, f"backend={name}", f"recipes=[{recipe}]"]))
+    plan = LocalEngine(load_config([*SMALL, f"backend={name}", f"recipes=[{recipe}]"]))
     new_trainer = functools.partial(plan.trainer, seed=0, backend=plan.backends[recipe])
     findings = check_experts(new_trainer, plan.config)
     print(*(f"{name} {recipe} {each.status} {each.message}" for each in findings), sep="\n")

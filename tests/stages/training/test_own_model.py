@@ -10,7 +10,7 @@ from torch import nn
 from fp8gate.conf.schema import LayersConfig
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.conformance.in_model.invariants import check_model
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.training.engines.local import LocalEngine
 from fp8gate.stages.training.import_target import workload_digest
 from fp8gate.stages.training.linear_layers import Layout, replace_conv1d
 from fp8gate.stages.training.precision import Precision
@@ -47,7 +47,9 @@ def project(tmp_path, monkeypatch):
             (tmp_path / name).write_text(text.replace(old, new))
         for file in tmp_path.glob("*.py"):
             monkeypatch.delitem(sys.modules, file.stem, raising=False)
-        return Plan(load_config(["device=cpu", "train.evaluation_batches=1", *overrides], tmp_path / "fp8gate.yaml"))
+        return LocalEngine(
+            load_config(["device=cpu", "train.evaluation_batches=1", *overrides], tmp_path / "fp8gate.yaml")
+        )
 
     yield plan
     for file in tmp_path.glob("*.py"):
@@ -127,7 +129,7 @@ def test_a_helper_module_changes_the_fingerprint_and_a_readme_or_report_does_not
 def hub_plan(folder, config, *overrides):
     (folder / "config.json").write_text(json.dumps(config))
     usual = ["model=hf", f"model.name={folder}", "recipes=[tensorwise]", "train.evaluation_batches=1", "device=cpu"]
-    return Plan(load_config([*usual, *overrides]))
+    return LocalEngine(load_config([*usual, *overrides]))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("gpt2", "4 of 5"), ("llama", "7 of 8")])

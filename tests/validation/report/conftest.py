@@ -30,7 +30,7 @@ def make_outcome():
             "emulated": ["blockwise"],
         }
         described = {"profile": "smoke", "commit": "a" * 40, "command": "fp8gate run", "config": config, "setup": setup}
-        return Outcome(Report([*findings, *more], list(errors), described | (extra or {})), ["parity"], **fields)
+        return Outcome(Report([*findings, *more], list(errors), described | (extra or {})), **fields)
 
     return make
 

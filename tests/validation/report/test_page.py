@@ -75,7 +75,7 @@ def test_a_recipe_that_was_never_judged_does_not_borrow_the_baselines_pass(make_
 
 
 def test_a_report_with_nothing_but_a_crash():
-    text = Page(Outcome(Report([], ["the command did not finish"]), ())).text
+    text = Page(Outcome(Report([], ["the command did not finish"]))).text
     assert "ERROR\nthe command did not finish" in text
     assert "No arm finished." in text
 
@@ -90,7 +90,7 @@ def test_values_that_are_not_finite_are_marked_and_never_become_coordinates(make
     assert NOT_FINITE in [each.get("fill") for _, each in page.elements]
     geometry = [value for _, each in page.elements for key, value in each.items() if re.fullmatch(r"d|c?[xy]\d?", key)]
     assert not re.search("nan|inf", " ".join(geometry))
-    assert "FAIL" in render_html(Outcome(Report.from_json(strict(outcome.report.to_json())), ["parity"]))
+    assert "FAIL" in render_html(Outcome(Report.from_json(strict(outcome.report.to_json()))))
 
 
 def test_users_text_stays_text(make_outcome, make_arm):

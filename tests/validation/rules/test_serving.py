@@ -72,6 +72,6 @@ def test_the_gate_holds_a_flow_to_the_policys_variants_and_margins():
 
 
 def test_the_reports_have_a_row_for_each_variant():
-    outcome = Outcome(report(), ())
+    outcome = Outcome(report())
     assert "| x | fnuz\\_kv | +0.00 [" in render_markdown(outcome)
     assert "<td>fnuz_kv</td>" in render_html(outcome)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from fp8gate.stages.throughput.stage import judge_speed
-from fp8gate.stages.throughput.time_split import UNKNOWN, Split, explain
+from fp8gate.stages.throughput.time_split import Split, explain
 from fp8gate.stages.tools.bench.step.cases import Case, Point
 from fp8gate.stages.training.probes.gemm_check import BF16_ERROR
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import parity
+from fp8gate.validation.rules.speed import UNKNOWN, judge_speed
 from fp8gate.validation.stage_names import THROUGHPUT
 
 GROSS_ERRORS = {False: 0.5, True: 0.8}

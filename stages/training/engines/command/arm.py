@@ -3,17 +3,16 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from fp8gate.conf.command import CommandConfig
 from fp8gate.conf.schema import Config
 from fp8gate.stages.training.engines.command.arguments import command_line, filled, values_for
 from fp8gate.stages.training.engines.command.curves import read_curves
 from fp8gate.stages.training.engines.command.run_program import ending_of, run_command
-from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, TRAIN_LOSS, Request, worst_of_each
+from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, TRAIN_LOSS, Manifest, Request, Sink, worst_of_each
 from fp8gate.validation.attestation import FOLDER, ORDER, OUTPUT_VARIABLE, Order, Record, read_records, write_order
 from fp8gate.validation.credentials import scrubbed
 from fp8gate.validation.errors import CannotJudge
@@ -40,13 +39,13 @@ def order_for(
     )
 
 
-def run_arm(
+def run_trainer(
     engine: CommandConfig,
     request: Request,
     order: Order,
     output: Path,
-    sink: Callable[[int, Mapping[str, float]], None],
-) -> tuple[dict[str, Any], list[Finding]]:
+    sink: Sink,
+) -> tuple[Manifest, list[Finding]]:
     """`output` is an empty folder. The command runs in the working directory."""
     write_order(output, order)
     values, console = values_for(engine, request, order.bf16_steps, output), output / FOLDER / "console.log"
@@ -69,7 +68,7 @@ def run_arm(
     for step in sorted(rows):
         sink(step, rows[step])
     held_out = curves.get(HELD_OUT_LOSS)
-    manifest = {
+    manifest: Manifest = {
         "engine": engine.kind,
         "output": str(output),
         "recipe": order.recipe,
@@ -78,8 +77,10 @@ def run_arm(
         "seconds": seconds,
         "devices": engine.ranks,
         "attached": bool(records),
-        **(_attested(records) if records else {"attested": False}),
+        "attested": False,
     }
+    if records:
+        manifest |= _attested(records)
     findings = _merged(records, manifest.get("fp8_share", 0.0))
     if any(record.steps != request.steps for record in records):
         seen = next(record.steps for record in records if record.steps != request.steps)
@@ -97,15 +98,21 @@ def _require_fresh(log: Path, order: Path) -> None:
         raise CannotJudge(f"{log} is older than this run, which did not write to it; check engine.log")
 
 
-def _attested(records: Sequence[Record]) -> dict[str, Any]:
+def _attested(records: Sequence[Record]) -> Manifest:
     first, timed = records[0], [record.step_seconds for record in records if record.step_seconds]
     foreign = list(dict.fromkeys(each for record in records for each in record.foreign))
-    described = ("seed", "config", "config_hash", "first_batch", "topology", "hardware", "versions", "variables")
     return {
         "attested": not foreign,
         "foreign": foreign[:10],
         "tree": None if foreign else first.tree,
-        **{key: getattr(first, key) for key in described},
+        "seed": first.seed,
+        "config": first.config,
+        "config_hash": first.config_hash,
+        "first_batch": first.first_batch,
+        "topology": first.topology,
+        "hardware": first.hardware,
+        "versions": first.versions,
+        "variables": first.variables,
         "devices": first.ranks,
         "steps_done": first.steps,
         # Ranks that share a batch share a model, and its tokens count once.

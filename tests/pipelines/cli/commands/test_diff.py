@@ -98,5 +98,5 @@ def test_flows_are_found_by_commit_and_by_run_id_and_make_a_trend(tmp_path, caps
     assert main(["diff", first.run_id, "HEAD", "--profile", "release"]) == 2
     assert main(["diff", first.run_id, unfinished.run_id]) == 2
     assert first.client.get_run(first.run_id).info.run_name == f"PASS smoke {head.commit[:10]}"
-    trend = [(each.verdict, each.gaps["blockwise"], each.dirty) for each in history.trend(dirty.run_id, ["parity"])]
+    trend = [(each.verdict, each.gaps["blockwise"], each.dirty) for each in history.trend(dirty.run_id)]
     assert trend == [("pass", 0.2, False), ("fail", 1.5, False), ("pass", 0.3, True)]

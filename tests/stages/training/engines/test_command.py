@@ -10,23 +10,28 @@ import numpy as np
 import pytest
 import yaml
 
-from fp8gate.pipelines.jobs import command as own_trainer
-from fp8gate.pipelines.reuse.survey import folder_name
+from fp8gate.pipelines.jobs.arm import train
+from fp8gate.pipelines.jobs.engine import survey
+from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
 from fp8gate.pipelines.reuse.tree_digests import of_tree
 from fp8gate.pipelines.settings import load_config
+from fp8gate.pipelines.tracking.flow_evidence import observed
+from fp8gate.stages.conformance.stage import judge_conformance
+from fp8gate.stages.convergence.judging import judge_baseline, judge_convergence
 from fp8gate.stages.convergence.odds import judge_control, judge_odds, pairs_for_good_odds
-from fp8gate.stages.convergence.pairing import judge_arms, judge_conformance
-from fp8gate.stages.convergence.stage import Pair, judge_baseline, judge_convergence
-from fp8gate.stages.stability.stage import judge_long_run, judge_stability
+from fp8gate.stages.stability.judging import judge_long_run, judge_stability
 from fp8gate.stages.throughput.from_arms import judge_arm_speed
 from fp8gate.stages.training.attach.provenance import foreign_code
 from fp8gate.stages.training.engines.command.arguments import command_line, values_for
+from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.validation.arms import Request, read_arm
 from fp8gate.validation.attestation import read_records
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report, Status
 from fp8gate.validation.gate.evidence import Evidence
+from fp8gate.validation.pairs import Pair
 from fp8gate.validation.rules import parity
+from fp8gate.validation.rules.pairing import judge_arms
 
 STEPS = 60
 TRAINER = """
@@ -59,10 +64,10 @@ class Trainer:
         return load_config([f"train.steps={STEPS}"], file)
 
     def arms(self, config, *requests):
-        setup = own_trainer.survey(config, config.engine)
+        setup = survey(None, config)
         for request in requests:
             folder = self.folder / "home" / "arms" / folder_name(request, config, setup)
-            own_trainer.arm(lambda steps: None, config, setup, request, folder)
+            train(lambda steps: None, config, setup, ArmJob(request=request), folder)
             yield read_arm(folder)
 
     def pairs(self, config):
@@ -71,7 +76,7 @@ class Trainer:
         return list(map(Pair, arms[::2], arms[1::2]))
 
     def fingerprint(self, config):
-        return folder_name(Request("bf16", 0, STEPS), config, own_trainer.survey(config, config.engine))
+        return folder_name(Request("bf16", 0, STEPS), config, survey(None, config))
 
 
 @pytest.fixture
@@ -96,8 +101,8 @@ def test_without_attach_curves_and_speed_are_judged_and_the_rest_is_named(traine
     assert by_check["attestation"].message.startswith("unattested: the trainer does not call fp8gate.attach")
     assert by_check["parity_in_bf16"].status is by_check["saturation"].status is Status.SKIPPED
     assert Report(findings + judge_conformance(pairs[0].candidate)).verdict == "inconclusive"
-    setup = own_trainer.survey(config, config.engine)
-    assert not own_trainer.observed(setup, Evidence(profile="smoke"), [pairs[0].candidate])[1].attested
+    setup = survey(None, config)
+    assert not observed(setup, Evidence(profile="smoke"), [pairs[0].candidate])[1].attested
 
     odds = {each.check: each for each in judge_odds(pairs, config.parity)}
     assert odds["odds"].value > 0.99

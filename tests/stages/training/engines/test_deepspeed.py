@@ -11,8 +11,8 @@ import torch
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.tools.faults.amax_group import ReducesOverItsOwnGroup
 from fp8gate.stages.training.engines.data_parallel import RankTrainer
-from fp8gate.stages.training.engines.deepspeed import open_plan
 from fp8gate.stages.training.engines.deepspeed_json import deepspeed_settings
+from fp8gate.stages.training.engines.protocol import open_engine
 from fp8gate.validation.arms import LONG, Request
 from fp8gate.validation.errors import CannotJudge
 
@@ -40,14 +40,14 @@ def jobs():
 
 @pytest.fixture(scope="module")
 def ranks(jobs):
-    plan = open_plan(load_config([*SMALL, *TWO_RANKS]))
+    plan = open_engine(load_config([*SMALL, *TWO_RANKS]))
     yield plan
     plan.close()
 
 
 @pytest.fixture(scope="module")
 def alone():
-    return open_plan(load_config(SMALL))
+    return open_engine(load_config(SMALL))
 
 
 @pytest.fixture(scope="module")
@@ -195,4 +195,4 @@ def test_a_batch_that_the_ranks_cannot_share_is_refused():
     with pytest.raises(
         CannotJudge, match=r"a batch of 4 does not divide over engine.ranks=4 with train.accumulation=2"
     ):
-        open_plan(load_config([*SMALL, "engine=deepspeed", "engine.ranks=4"]))
+        open_engine(load_config([*SMALL, "engine=deepspeed", "engine.ranks=4"]))

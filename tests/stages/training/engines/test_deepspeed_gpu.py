@@ -5,8 +5,10 @@ import json
 import pytest
 
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.training.engines.deepspeed import measure_speed, open_plan
-from fp8gate.stages.training.long_run import run_request
+from fp8gate.stages.conformance.checks import check_in_model
+from fp8gate.stages.throughput.measure import measure_speed
+from fp8gate.stages.training.engines.protocol import ArmJob, open_engine
+from fp8gate.stages.training.engines.run_arm import run_arm
 from fp8gate.validation.arms import LONG, Request
 
 pytestmark = pytest.mark.gpu
@@ -23,13 +25,13 @@ def test_the_probes_and_invariants_hold(tmp_path, backend, stage, ranks):
         json.dumps({"zero_optimization": {"stage3_param_persistence_threshold": 0}})
     )
     own = [f"backend={backend}", f"engine.zero={stage}", f"engine.ranks={ranks}", f"engine.config={file}"]
-    plan = open_plan(load_config([*SMALL, *own, *["engine.collectives=gloo"] * (ranks > 1)]))
+    plan = open_engine(load_config([*SMALL, *own, *["engine.collectives=gloo"] * (ranks > 1)]))
     try:
         manifest, findings = plan.run(
-            run_request, lambda *row: None, Request("delayed", 0, 20, LONG), None, tmp_path / "work"
+            run_arm, lambda *row: None, ArmJob(request=Request("delayed", 0, 20, LONG), checkpoints=tmp_path / "work")
         )
         print(*(f"{each.check} {each.status}: {each.message}" for each in findings), sep="\n", flush=True)
-        findings += plan.check_model("delayed", 0, None)
+        findings += plan.run(check_in_model, lambda *row: None, "delayed", 0, None)
         assert [each.message for each in findings if each.status != "pass"] == []
         assert ("amax_ranks" in {each.check for each in findings}) == (ranks > 1)
         assert (manifest["backend"], manifest["emulated"], manifest["steps_done"]) == (backend, False, 20)

@@ -1,4 +1,4 @@
-"""Jobs for `Plan.run`. Each takes its own config and DeepSpeed settings, so that the cases can share their ranks."""
+"""Jobs for `LocalEngine.run`. Each takes its own config and DeepSpeed settings, so that cases share their ranks."""
 
 import copy
 import os
@@ -7,8 +7,10 @@ import signal
 from torch import distributed
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
+from fp8gate.stages.conformance.checks import check_in_model
 from fp8gate.stages.tools.faults import amax_group
-from fp8gate.stages.training.long_run import run_request
+from fp8gate.stages.training.engines.protocol import ArmJob
+from fp8gate.stages.training.engines.run_arm import run_arm
 
 
 class Crash(Exception):
@@ -17,7 +19,7 @@ class Crash(Exception):
 
 def variant(plan, config, settings):
     plan = copy.copy(plan)
-    plan.config, plan.engine = config, settings
+    plan.config, plan.settings = config, settings
     return plan
 
 
@@ -59,7 +61,7 @@ def long_run(plan, sink, config, settings, request, folder, crash_after=None):
 
     plan.trainer = spied
     try:
-        manifest, findings = run_request(plan, lambda *row: rows.append(row), request, None, folder)
+        manifest, findings = run_arm(plan, lambda *row: rows.append(row), ArmJob(request=request, checkpoints=folder))
     except Crash:
         return None
     return rows, findings, manifest, last["ranks"]
@@ -68,7 +70,7 @@ def long_run(plan, sink, config, settings, request, folder, crash_after=None):
 def check_model(plan, sink, config, settings, recipe):
     # Transformer Engine recomputes a block to its end, as torch does only when told to.
     with set_checkpoint_early_stop(False):
-        return variant(plan, config, settings).check_model(recipe, 0, None)
+        return check_in_model(variant(plan, config, settings), sink, recipe, 0, None)
 
 
 def check_model_without_a_rank(plan, sink, config, settings):
@@ -83,7 +85,7 @@ def check_model_without_a_rank(plan, sink, config, settings):
         return trainer
 
     plan.trainer = faulty
-    return plan.check_model("tensorwise", 0, None)
+    return check_in_model(plan, sink, "tensorwise", 0, None)
 
 
 def amax_fault(plan, sink, trainer_class, config):

@@ -1,37 +1,13 @@
-"""What a flow finds on this machine, and the fingerprint under which an arm is kept."""
+"""The fingerprint under which an arm is kept."""
 
-import hashlib
-import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from fp8gate.conf.schema import Config
 from fp8gate.stages.training.kept_weights import keeps_weights
+from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import ARM_SCHEMA, BASELINE, Request
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    hardware: dict[str, str]
-    versions: dict[str, str]
-    variables: dict[str, str]
-    code_digest: str
-    data_digest: str
-    workload_digest: str | None
-    """Of the user's code and initial weights; None if the workload is built in."""
-    parameters: int
-    epochs: float | None
-    """How often the longest arm goes through the training data."""
-    backends: dict[str, str]
-    """By recipe, the backend that runs it."""
-    emulated: tuple[str, ...]
-    """The recipes that run without FP8 hardware."""
-    engine: dict[str, Any] | None = None
-    """DeepSpeed's settings, with the user's file read in."""
-
-    def backend_label(self, recipe: str) -> str:
-        name = self.backends[recipe]
-        return f"{name} (emulated)" if recipe in self.emulated and name != "emulated" else name
+from fp8gate.validation.digests import digest
 
 
 def inputs_of(request: Request, config: Config, setup: Setup) -> dict[str, Any]:
@@ -58,5 +34,5 @@ def inputs_of(request: Request, config: Config, setup: Setup) -> dict[str, Any]:
 
 
 def folder_name(request: Request, config: Config, setup: Setup) -> str:
-    fingerprint = hashlib.sha256(json.dumps(inputs_of(request, config, setup), sort_keys=True).encode()).hexdigest()
-    return f"{request.precision}-seed{request.seed}-{fingerprint[:24]}" + "-weights" * keeps_weights(config, request)
+    fingerprint = digest(inputs_of(request, config, setup))
+    return f"{request.precision}-seed{request.seed}-{fingerprint}" + "-weights" * keeps_weights(config, request)

@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from fp8gate.stages.convergence.stage import Pair
 from fp8gate.validation.arms import TRAIN_LOSS, Arm
 from fp8gate.validation.findings import Finding, Status
-from fp8gate.validation.stage_names import CONFORMANCE, CONVERGENCE
+from fp8gate.validation.pairs import Pair
+from fp8gate.validation.stage_names import CONVERGENCE
 
 UNSEEN = (
     "the trainer does not call fp8gate.attach, so nothing shows which layers ran in FP8, whether their GEMMs are "
@@ -19,15 +18,10 @@ SHARED = ("config", "tokens", "topology", "hardware", "versions")
 """What the two arms of a pair must have in common."""
 
 
-def judge_conformance(candidate: Arm) -> list[Finding]:
-    """The kernels are the trainer's own, so they are checked inside it, in the first candidate."""
-    if not candidate.manifest["attached"]:
-        message = f"{UNSEEN}; add it, or judge curves and speed alone with stages=[convergence,stability,throughput]"
-        return [Finding(CONFORMANCE, "layers", candidate.request.precision, Status.SKIPPED, message)]
-    return [replace(each, stage=CONFORMANCE) for each in candidate.findings]
-
-
 def judge_arms(pairs: Sequence[Pair]) -> list[Finding]:
+    """Nothing for the arms of fp8gate's own loop."""
+    if "attached" not in pairs[0].candidate.manifest:
+        return []
     subject = pairs[0].candidate.request.precision
     checks = {"attestation": _attestation(pairs), "pairing": _pairing(pairs)}
     return [Finding(CONVERGENCE, check, subject, *outcome) for check, outcome in checks.items()]

@@ -3,8 +3,8 @@
 import pytest
 
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.throughput.stage import measure_throughput
-from fp8gate.stages.training.engines.local import Plan
+from fp8gate.stages.throughput.measure import measure_throughput
+from fp8gate.stages.training.engines.local import LocalEngine
 
 pytestmark = pytest.mark.gpu
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 )
 def test_a_missed_speed_up_fails_with_its_cause(backend, recipes):
     settings = [f"backend={backend}", f"recipes={recipes}", "throughput.rounds=3", "throughput.steps=2"]
-    plan = Plan(load_config(["profile=commit", "model.layers=2", "throughput.least_speedup=3", *settings]))
+    plan = LocalEngine(load_config(["profile=commit", "model.layers=2", "throughput.least_speedup=3", *settings]))
     trainer = plan.trainer(plan.config, seed=0, backend=None)
     _, *candidates = measure_throughput(trainer, list(plan.backends.values()))
     assert len(candidates) == len(plan.backends)

@@ -12,9 +12,9 @@ from fp8gate.pipelines.cli import main
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.serving.checkpoint.activation_ranges import calibrate
 from fp8gate.stages.serving.checkpoint.quantization_config import Scheme
+from fp8gate.stages.serving.evaluation import evaluate, held_out_windows, judge_serving, require_servable
 from fp8gate.stages.serving.layer_errors import layer_costs
 from fp8gate.stages.serving.served_model import Served, Variant
-from fp8gate.stages.serving.stage import evaluate, held_out_windows, judge_serving, require_servable
 from fp8gate.stages.serving.variants import quantise_model
 from fp8gate.stages.training.kept_weights import WEIGHTS_FILE, save_weights
 from fp8gate.stages.training.workload import open_workload

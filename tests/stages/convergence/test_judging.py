@@ -6,21 +6,21 @@ import pytest
 from scipy import stats
 
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.convergence.stage import (
-    Pair,
+from fp8gate.stages.convergence.judging import (
     judge_baseline,
     judge_convergence,
     judge_metrics,
     needs_more_seeds,
     outlook,
 )
-from fp8gate.stages.stability.stage import judge_long_run, judge_stability
-from fp8gate.stages.throughput.stage import judge_speed
+from fp8gate.stages.stability.judging import judge_long_run, judge_stability
 from fp8gate.validation.arms import Arm, Request
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
+from fp8gate.validation.pairs import Pair
 from fp8gate.validation.rules import parity
+from fp8gate.validation.rules.speed import judge_speed
 
 STEPS = np.arange(1, 201)
 SETTINGS = load_config().parity

@@ -2,7 +2,6 @@
 
 import getpass
 import json
-import os
 import re
 import tempfile
 import time
@@ -14,7 +13,7 @@ from typing import Any
 
 from fp8gate.pipelines.runtime import git
 from fp8gate.pipelines.runtime.home import home
-from fp8gate.pipelines.tracking import outbox
+from fp8gate.pipelines.tracking import long_tags, outbox
 from fp8gate.pipelines.tracking.tracker import (
     EVIDENCE_TAG,
     TREE_TAG,
@@ -24,6 +23,7 @@ from fp8gate.pipelines.tracking.tracker import (
     metric_key,
     open_client,
     reaching_mlflow,
+    set_tags,
     store_exists,
 )
 from fp8gate.validation.credentials import redact
@@ -109,7 +109,6 @@ def read_flow(run_id: str) -> Recorded:
 def read_report(run_id: str) -> bytes:
     """The JSON report of a finished flow."""
     read_flow(run_id)
-    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     with reaching_mlflow(), tempfile.TemporaryDirectory() as folder:
         return Path(open_client().download_artifacts(run_id, "report.json", folder)).read_bytes()
 
@@ -122,7 +121,7 @@ def decide(flow: Recorded, kind: str, reason: str, by: str | None) -> Decision:
     with reaching_mlflow():
         if flow.deleted:
             client.restore_run(flow.run_id)
-        client.set_tag(flow.run_id, f"fp8gate.{kind}", as_tag(decision.to_json()))
+        set_tags(client, flow.run_id, long_tags.split(f"fp8gate.{kind}", as_tag(decision.to_json())))
     return decision
 
 
@@ -157,8 +156,9 @@ def _point(flow: Recorded, reported: Evidence) -> PastFlow:
 def _recorded(run: Any) -> Recorded:
     tags, info = run.data.tags, run.info
     decisions: dict[str, Any] = {
-        kind: Decision.from_json(json.loads(text)) for kind in DECISIONS if (text := tags.get(f"fp8gate.{kind}"))
+        kind: Decision.from_json(long_tags.read(key, tags)) for kind in DECISIONS if tags.get(key := f"fp8gate.{kind}")
     }
-    evidence = Evidence.from_json(json.loads(outbox.held(info.run_id) or tags[EVIDENCE_TAG]))
+    held = outbox.held(info.run_id)
+    evidence = Evidence.from_json(json.loads(held) if held else long_tags.read(EVIDENCE_TAG, tags))
     deleted = info.lifecycle_stage != "active"
     return Recorded(info.run_id, replace(evidence, **decisions), info.start_time / 1000, run.data.metrics, deleted)

@@ -1,15 +1,12 @@
 """Logs and MLflow: reading a run as a log, and recording a comparison as unattested evidence."""
 
-import logging
 import math
-import os
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fp8gate.pipelines.runtime import git
-from fp8gate.pipelines.runtime.home import switch_off_telemetry
 from fp8gate.pipelines.tracking import tracker as tracking
 from fp8gate.validation.compare.runs import Comparison
 from fp8gate.validation.errors import CannotJudge
@@ -34,18 +31,11 @@ class Target:
 
 
 def read_run(run_id: str, also: Collection[str]) -> Log:
-    """Only reads, so unlike `tracking.open_client` it needs no right to write."""
     name = f"runs:/{run_id}"
     if not tracking.store_exists():
         raise CannotJudge(f"{name}: there is no MLflow store; set MLFLOW_TRACKING_URI or FP8GATE_HOME")
-    switch_off_telemetry()
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")
-    recording = Recording("MLflow run", also)
+    client, recording = tracking.reading_client(), Recording("MLflow run", also)
     with tracking.reaching_mlflow():
-        from mlflow import MlflowClient
-
-        logging.getLogger("mlflow").setLevel(logging.CRITICAL)
-        client = MlflowClient(tracking.tracking_uri())
         run = client.get_run(run_id)
         for metric in run.data.metrics:
             if series := recording.series(metric):
@@ -59,16 +49,6 @@ def read_run(run_id: str, also: Collection[str]) -> Log:
         return finish({"": recording}, name, also)[""]
     except NotALog as error:
         raise CannotJudge(f"{name}: {error}") from error
-
-
-def find_target(repo: Path, commit: str | None, profile: str | None) -> Target:
-    from fp8gate.pipelines.cli.commands.gate import DEFAULT_PROFILE
-    from fp8gate.pipelines.settings import load_policy
-
-    revision = git.resolve(repo, "HEAD" if commit is None else commit)
-    if commit is None:
-        revision = git.working_tree(repo)
-    return Target(revision, load_policy(profile, None, default=DEFAULT_PROFILE).profile)
 
 
 def record(comparison: Comparison, report: Report, target: Target, plot: Path | None) -> str:

@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from filelock import FileLock
 
 from fp8gate.pipelines.runtime.home import first_start, home, make_home, switch_off_telemetry
-from fp8gate.pipelines.tracking import outbox
+from fp8gate.pipelines.tracking import long_tags, outbox
 from fp8gate.validation.arms import BASELINE, Arm, Request
 from fp8gate.validation.atomic_files import strict
 from fp8gate.validation.credentials import redact, redacted
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Report, Verdict
+from fp8gate.validation.findings import Finding, Report, Verdict
 from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.report.diff import flatten
 
@@ -40,8 +40,6 @@ WORKLOAD_TAG = "fp8gate.workload"
 TRIAL_TAG = "fp8gate.trial"
 PARAMETER_LENGTH = 6000
 """MLflow's limit. The config artifact holds the whole value."""
-UNFINISHED_EVIDENCE_LENGTH = 5500
-"""MLflow cuts a tag at 8,000 characters, and the verdict needs room."""
 RETRY_SECONDS = (5, 20, 60)
 """The waits before a flow's results are sent again. MLflow's own client retries for half a minute each time."""
 OUTAGES = {"ConnectionError", "Timeout", "RetryError", "OperationalError", "InterfaceError"}
@@ -95,35 +93,97 @@ def patiently(action: Callable[[], T], say: Callable[[str], None]) -> T:
     return action()
 
 
-def open_client() -> "MlflowClient":
-    switch_off_telemetry()
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+def experiment_name() -> str:
+    """Databricks takes only a path in its workspace."""
+    return f"/Shared/{EXPERIMENT}" if tracking_uri().startswith("databricks") else EXPERIMENT
+
+
+def reading_client() -> "MlflowClient":
+    """Unlike `open_client`, it makes neither a home nor the experiment, so it needs no right to write."""
+    client_class = _client_class()
     with reaching_mlflow():
-        from mlflow import MlflowClient
+        return client_class(tracking_uri())
+
+
+def open_client() -> "MlflowClient":
+    client_class, name = _client_class(), experiment_name()
     database, own = make_home() / "mlflow.db", not os.environ.get("MLFLOW_TRACKING_URI")
     with reaching_mlflow(), first_start(database) if own else FileLock(database.with_suffix(".lock")):
-        for library in ("mlflow", "alembic", "urllib3"):
-            logging.getLogger(library).setLevel(logging.CRITICAL)
-        client = MlflowClient(tracking_uri())
-        if client.get_experiment_by_name(EXPERIMENT) is None:
+        client = client_class(tracking_uri())
+        if client.get_experiment_by_name(name) is None:
             # A server keeps artifacts itself. With a bare database they would land in the working directory.
             on_server = tracking_uri().startswith(("http", "databricks"))
             try:
-                client.create_experiment(
-                    EXPERIMENT, None if on_server else (home() / "artifacts").as_uri(), FOR_TRAINING
-                )
+                client.create_experiment(name, None if on_server else (home() / "artifacts").as_uri(), FOR_TRAINING)
             except Exception:
                 # A flow with another home may have made it first.
-                if client.get_experiment_by_name(EXPERIMENT) is None:
+                if client.get_experiment_by_name(name) is None:
                     raise
     return client
 
 
+def _client_class() -> type["MlflowClient"]:
+    """Imports MLflow, quiet and without telemetry."""
+    switch_off_telemetry()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    with reaching_mlflow():
+        from mlflow import MlflowClient
+    for library in ("mlflow", "alembic", "urllib3"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    return MlflowClient
+
+
 def experiment_id(client: "MlflowClient") -> str:
-    experiment = client.get_experiment_by_name(EXPERIMENT)
+    experiment = client.get_experiment_by_name(experiment_name())
     assert experiment
     return str(experiment.experiment_id)
+
+
+def experiment_to_write(client: "MlflowClient") -> str:
+    """Its ID. One that was deleted is not replaced, because the failures that it holds still stand."""
+    experiment = client.get_experiment(experiment_id(client))
+    if experiment.lifecycle_stage != "active":
+        raise CannotJudge(
+            f"the MLflow experiment {experiment.name} was deleted; restore it with "
+            f"`mlflow experiments restore -x {experiment.experiment_id}`, and MLFLOW_TRACKING_URI set to "
+            f"{redact(tracking_uri())}"
+        )
+    return str(experiment.experiment_id)
+
+
+def points_of(findings: Iterable[Finding], name: Callable[[Finding], str]) -> list[Point]:
+    """Each finding's value under its `name`, and each float in its details under `name/KEY`."""
+    points: list[Point] = []
+    for finding in findings:
+        points += [] if finding.value is None else [(name(finding), 0, finding.value)]
+        details = finding.details.items()
+        points += [(f"{name(finding)}/{key}", 0, float(value)) for key, value in details if isinstance(value, float)]
+    return points
+
+
+def log_values(
+    client: "MlflowClient", run: str, points: Iterable[Point], parameters: Mapping[str, Any], stamp: int | None = None
+) -> None:
+    """Metrics and parameters, under names that MLflow takes. `stamp` is in milliseconds since 1970."""
+    from mlflow.entities import Metric, Param
+
+    stamp = stamp or int(1000 * time.time())
+    # MLflow would read infinity back as the largest float.
+    metrics = [
+        Metric(metric_key(name), value if math.isfinite(value) else math.nan, stamp, step)
+        for name, step, value in points
+    ]
+    flat = {metric_key(key): redact(str(value))[:PARAMETER_LENGTH] for key, value in flatten(parameters)}
+    client.log_batch(run, metrics=metrics, params=[Param(key, value) for key, value in flat.items()])
+
+
+def set_tags(client: "MlflowClient", run: str, tags: Mapping[str, str]) -> None:
+    """In one request, so that the parts of a long value change together."""
+    from mlflow.entities import RunTag
+
+    client.log_batch(run, tags=[RunTag(key, value) for key, value in tags.items()])
 
 
 def as_tag(value: Mapping[str, Any]) -> str:
@@ -149,10 +209,9 @@ class Tracker:
         self._name = f"{evidence.profile} {(evidence.commit or 'no-commit')[:10]}{' dirty' * evidence.dirty}"
         self._tags = {"fp8gate.profile": evidence.profile, "fp8gate.dirty": str(evidence.dirty).lower()}
         self._tags |= {"mlflow.source.git.commit": evidence.commit} if evidence.commit else {}
-        if len(record := as_tag(evidence.to_json())) > UNFINISHED_EVIDENCE_LENGTH:
-            raise CannotJudge(f"MLflow cannot record {len(evidence.seeds)} seeds this large; use smaller numbers")
+        record = long_tags.split(EVIDENCE_TAG, as_tag(evidence.to_json()))
         keys = {TREE_TAG: evidence.tree, WORKLOAD_TAG: evidence.workload, TRIAL_TAG: evidence.trials.get(BASELINE)}
-        tags = {EVIDENCE_TAG: record} | {key: value for key, value in keys.items() if value}
+        tags = record | {key: value for key, value in keys.items() if value}
         described = {"versions": evidence.versions, "hardware": evidence.hardware, "data_digest": evidence.data_digest}
         for run_id in outbox.waiting():
             # It may belong to another store.
@@ -160,7 +219,7 @@ class Tracker:
                 if failure := outbox.held(run_id):
                     self._conclude(run_id, failure, Verdict.FAIL)
         with reaching_mlflow():
-            self.experiment = experiment_id(self.client)
+            self.experiment = experiment_to_write(self.client)
             self.run_id = self._create(self._name, tags)
             self._log(self.run_id, parameters={**settings, **described})
             self.client.log_dict(self.run_id, strict(redacted(settings)), "config.yaml")
@@ -180,14 +239,7 @@ class Tracker:
 
     def finish(self, report: Report) -> None:
         """A failure is recorded first, so that it stands even if the rest cannot be written, and a pass last."""
-        measured = [each for each in report.findings if each.value is not None]
-        points = [(f"{each.subject}/{each.stage}/{each.check}", 0, each.value or 0.0) for each in measured]
-        points += [
-            (f"{each.subject}/{each.stage}/{each.check}/{key}", 0, float(value))
-            for each in report.findings
-            for key, value in each.details.items()
-            if isinstance(value, float)
-        ]
+        points = points_of(report.findings, lambda finding: f"{finding.subject}/{finding.stage}/{finding.check}")
         concluded = as_tag(self.evidence.concluded(report).to_json())
         with self._one_writer, reaching_mlflow():
             if report.verdict is Verdict.FAIL:
@@ -223,9 +275,7 @@ class Tracker:
                 self._away = True
 
     def _conclude(self, run_id: str, evidence: str, verdict: Verdict) -> None:
-        from mlflow.entities import RunTag
-
-        self.client.log_batch(run_id, tags=[RunTag(EVIDENCE_TAG, evidence), RunTag(VERDICT_TAG, str(verdict))])
+        set_tags(self.client, run_id, long_tags.split(EVIDENCE_TAG, evidence) | {VERDICT_TAG: str(verdict)})
         outbox.drop(run_id)
 
     def _send_arms(self) -> None:
@@ -258,15 +308,7 @@ class Tracker:
         return str(self.client.create_run(self.experiment, tags=self._tags | dict(tags), run_name=name).info.run_id)
 
     def _log(self, run: str, points: Iterable[Point] = (), parameters: Mapping[str, Any] | None = None) -> None:
-        from mlflow.entities import Metric, Param
-
-        # MLflow would read infinity back as the largest float.
-        metrics = [
-            Metric(metric_key(name), value if math.isfinite(value) else math.nan, self._started, step)
-            for name, step, value in points
-        ]
-        flat = {metric_key(key): redact(str(value))[:PARAMETER_LENGTH] for key, value in flatten(parameters or {})}
-        self.client.log_batch(run, metrics=metrics, params=[Param(key, value) for key, value in flat.items()])
+        log_values(self.client, run, points, parameters or {}, self._started)
 
 
 def metric_key(name: str) -> str:

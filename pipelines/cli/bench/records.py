@@ -1,27 +1,18 @@
-"""What a benchmark ran on, and its run in MLflow."""
+"""What a benchmark ran on, for the head of its report."""
 
 import argparse
-import json
-import math
-import os
-import tempfile
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fp8gate
 from fp8gate.pipelines.runtime.terminal import plain
-from fp8gate.validation.atomic_files import strict
-from fp8gate.validation.findings import Report
+from fp8gate.validation.wording import markdown_table
 
 if TYPE_CHECKING:
     import torch
 
 BENCH_SCHEMA = 1
-TARGET_TAG = "fp8gate.bench"
-"""Only benchmarks' runs have it. They have none of a flow's tags, so no gate takes them for evidence."""
-RUNS_READ = 50
 
 
 def header(args: argparse.Namespace, device: "torch.device") -> dict[str, Any]:
@@ -46,60 +37,7 @@ def scope(record: Mapping[str, Any], *notes: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Markdown that also reads well in a terminal. The first row is the heading."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
-
-
-def log(report: Report, files: Iterable[Path] = ()) -> str:
-    """Make a run of a report with a `bench` record, and return its ID.
-
-    A finding's value becomes the metric `SUBJECT/CHECK`, and each float in its details `SUBJECT/CHECK/KEY`.
-    """
-    from fp8gate.pipelines.tracking import tracker as tracking
-    from fp8gate.validation.report.diff import flatten
-
-    client, record = tracking.open_client(), report.extra["bench"]
-    from mlflow.entities import Metric, Param
-
-    values = {
-        tracking.metric_key(f"{each.subject}/{each.check}{suffix}"): value
-        for each in report.findings
-        for suffix, value in [("", each.value), *((f"/{key}", value) for key, value in each.details.items())]
-        if isinstance(value, float) and math.isfinite(value)
-    }
-    settings = {key: value for key, value in record.items() if not isinstance(value, list)}
-    with tracking.reaching_mlflow():
-        name = f"bench {record['target']} on {record['hardware']['name']}"
-        made = client.create_run(tracking.experiment_id(client), tags={TARGET_TAG: record["target"]}, run_name=name)
-        run: str = made.info.run_id
-        client.log_batch(
-            run,
-            metrics=[Metric(key, value, int(1000 * time.time()), 0) for key, value in values.items()],
-            params=[Param(tracking.metric_key(key), str(value)) for key, value in flatten(settings)],
-        )
-        client.log_dict(run, strict(report.to_json()), "report.json")
-        for file in files:
-            client.log_artifact(run, str(file))
-        client.set_terminated(run)
-    return run
-
-
-def recorded(targets: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """The latest finished runs of these benchmarks, newest first: each one's name and JSON report."""
-    from fp8gate.pipelines.tracking import tracker as tracking
-
-    if not tracking.store_exists():
-        return
-    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    client = tracking.open_client()
-    with tracking.reaching_mlflow(), tempfile.TemporaryDirectory() as folder:
-        for target in targets:
-            query = f"tags.`{TARGET_TAG}` = '{target}' and attributes.status = 'FINISHED'"
-            for run in client.search_runs([tracking.experiment_id(client)], query, max_results=RUNS_READ):
-                file = Path(client.download_artifacts(run.info.run_id, "report.json", folder))
-                yield f"MLflow run {run.info.run_id}", json.loads(file.read_bytes())
+    return markdown_table(rows, aligned=True) + "\n"
 
 
 def _own_commit() -> str | None:

@@ -5,8 +5,8 @@ import importlib
 from pathlib import Path
 from types import ModuleType
 
-from fp8gate.pipelines.cli.bench import records
 from fp8gate.pipelines.runtime.terminal import console, plain
+from fp8gate.pipelines.tracking import benchmarks
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> Report:
     if not getattr(args, "no_mlflow", False):
         files = [args.out / f"{args.target}.{kind}" for kind in ("md", "png")] if args.out else []
         try:
-            note = f"Recorded in MLflow as run {records.log(report, filter(Path.is_file, files))}"
+            note = f"Recorded in MLflow as run {benchmarks.record(report, filter(Path.is_file, files))}"
         except CannotJudge as error:
             # The measurements stand without their record, and cost GPU time.
             note = f"fp8gate: the results were not recorded: {error}"

@@ -3,11 +3,15 @@
 import argparse
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fp8gate.pipelines.cli import log_flags
 from fp8gate.pipelines.runtime import terminal
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report
+
+if TYPE_CHECKING:
+    from fp8gate.pipelines.tracking.logs import Target
 
 DEFAULT_MARGIN_PERCENT = 0.25
 """The gap reported for DeepSeek-V3, and the margin of the `release` profile."""
@@ -39,7 +43,7 @@ def run(args: argparse.Namespace) -> Report:
     if args.record:
         from fp8gate.pipelines.tracking import logs as mlflow_logs
 
-        target = mlflow_logs.find_target(args.repo or Path(), args.commit, args.profile)
+        target = _target(args.repo or Path(), args.commit, args.profile)
     elif any(value is not None for value in (args.repo, args.commit, args.profile)):
         raise CannotJudge("--repo, --commit and --profile say where to record the verdict; add --record")
     baselines, candidates = (
@@ -73,6 +77,18 @@ def run(args: argparse.Namespace) -> Report:
             terminal.console().print(terminal.plain(f"Recorded as MLflow run {run_id} for {target.revision}"))
     terminal.print_verdict(report, f"{scope}; unattested: logs do not prove which code or precision ran")
     return report
+
+
+def _target(repo: Path, commit: str | None, profile: str | None) -> "Target":
+    from fp8gate.pipelines.cli.commands.gate import DEFAULT_PROFILE
+    from fp8gate.pipelines.runtime import git
+    from fp8gate.pipelines.settings import load_policy
+    from fp8gate.pipelines.tracking.logs import Target
+
+    revision = git.resolve(repo, "HEAD" if commit is None else commit)
+    if commit is None:
+        revision = git.working_tree(repo)
+    return Target(revision, load_policy(profile, None, default=DEFAULT_PROFILE).profile)
 
 
 def _margin(text: str) -> float:

@@ -12,6 +12,7 @@ from fp8gate.pipelines.cli import decoder_flags
 from fp8gate.pipelines.cli.bench import records
 from fp8gate.pipelines.cli.number_flags import count, positive
 from fp8gate.pipelines.runtime.terminal import console, plain, print_findings, print_verdict
+from fp8gate.pipelines.tracking import benchmarks
 from fp8gate.stages.tools.bench.step.cases import BACKEND_OF, MODES, Contender
 from fp8gate.stages.tools.capacity import measurements
 from fp8gate.stages.tools.capacity.job import Job
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> Report:
             for key in ("accumulation", "recompute", "gpus", "expert_parallel", "zero", "overlap")
         },
     )
-    reports = _files(args.bench) if args.bench else records.recorded(("step", "moe"))
+    reports = _files(args.bench) if args.bench else benchmarks.recorded(("step", "moe"))
     found = measurements.read(reports).on(args.hardware)
     chosen = project(job, found, args.recipe, _backend(args), args.mode)
     findings = judge(job, chosen, args.tokens, args.memory and args.memory * GIB)

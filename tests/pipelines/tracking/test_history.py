@@ -214,14 +214,12 @@ def test_only_an_outage_is_tried_again(monkeypatch):
         assert len(notes) == retries
 
 
-def test_the_largest_evidence_fits_its_tag_and_a_larger_one_is_refused(project):
+def test_the_largest_evidence_comes_back_whole(project):
     seeds = list(range(1000))
     tracker = tracking.Tracker(evidence(project, seeds=seeds), {})
     tracker.evidence = replace(tracker.evidence, baseline_losses=[1.2345678] * 32)
     tracker.finish(Report([Finding("convergence", "parity", "x", Status.FAIL, '"é\udcff' * 900)]))
     assert history.read_flow(tracker.run_id).evidence.seeds == seeds
-    with pytest.raises(CannotJudge, match="smaller numbers"):
-        tracking.Tracker(evidence(project, seeds=[10**9 + seed for seed in seeds]), {})
 
 
 @pytest.mark.parametrize("broken", [None, "render_html", "attach"])

@@ -22,6 +22,7 @@ from fp8gate.conf.engines import ENGINES
 from fp8gate.conf.schema import Config
 from fp8gate.conf.workload import DATA, MODELS
 from fp8gate.kernels.recipes import FLAVOURS
+from fp8gate.pipelines.runtime import yaml_limits
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.gate.policy import Policy
 
@@ -106,6 +107,7 @@ def checked(schema: type[T], settings: dict[str, Any], *prefix: str) -> T:
 def read_yaml(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as stream:
+            yaml_limits.require_small(stream)
             loaded = OmegaConf.load(stream)
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise CannotJudge(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from error

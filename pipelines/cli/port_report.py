@@ -16,23 +16,24 @@ from fp8gate.stages.serving.checkpoint.quantization_config import BLOCK, Scheme
 from fp8gate.stages.serving.checkpoint.reader import CONFIG, Checkpoint, open_checkpoint
 from fp8gate.stages.serving.checkpoint.select_layers import select_layers
 from fp8gate.stages.training.environment import choose_device
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, SettingNeeded
 from fp8gate.validation.findings import Finding, Report, Status
+from fp8gate.validation.wording import some
 
 FNUZ_AND_LOADERS = (
     "the FNUZ dtypes need safetensors 0.8 to be read; the FP8 layers of vLLM and transformers take OCP only, so serve "
     "from the OCP checkpoint, which vLLM shifts by itself on MI300"
 )
-AS_FLAGS = {
-    "data.field": "--field",
-    "device=cuda": "--device cuda",
-    "set model.trust_remote_code=true": "add --trust-remote-code",
-    "name one with data.tokenizer, or use data.tokenizer=bytes": "copy its files there, or calibrate on tokens",
-    "say which with data.dtype": "save it as .npy",
-    "check data.dtype and data.vocabulary": "save it as .npy",
-    "use data=tokens": "calibrate on tokens",
+CURES = {
+    "data": "calibrate on less text, or on token files alone",
+    "data.dtype": "save it as .npy",
+    "data.field": "choose one with --field",
+    "data.tokenizer": "copy its files there, or calibrate on tokens",
+    "device": "leave out --device cuda",
+    "model.trust_remote_code": "if you trust it, add --trust-remote-code",
 }
-"""The readers advise in the terms of a flow's settings."""
+"""What takes the place of a flow's setting here."""
+NAMED = 5
 FEW_TOKENS = 2048
 """Below this, calibration will have missed much of what the model meets."""
 
@@ -77,7 +78,9 @@ def port(path: Path, destination: Path, flavour: str, quantising: Quantising) ->
     if flavour == "fnuz":
         findings.append(_finding("loaders", Status.WARN, FNUZ_AND_LOADERS))
     if left := [each.name for each in source.companions()[1]]:
-        findings.append(_finding("files", Status.WARN, f"subfolders and other weights are not copied: {_some(left)}"))
+        findings.append(
+            _finding("files", Status.WARN, f"subfolders and other weights are not copied: {some(left, NAMED)}")
+        )
     return Report(
         findings, extra={"source": str(path), "destination": str(destination), "to": flavour, "tensors": rows}
     )
@@ -139,7 +142,7 @@ def _quantise(
     )
     findings.append(_finding("quantised", Status.PASS, message, value=share, details={"ignored": selection.ignored}))
     if stacked := [name for name in selection.ignored if name.endswith("experts")]:
-        message = f"experts that are stacked in one tensor stay in BF16: {_some(stacked)}"
+        message = f"experts that are stacked in one tensor stay in BF16: {some(stacked, NAMED)}"
         findings.append(_finding("experts", Status.WARN, message))
     if scheme.weights == "block" and (ragged := ragged_layers(source, selection)):
         message = (
@@ -161,16 +164,9 @@ def _calibrate(source: Checkpoint, settings: Calibrating) -> Calibration:
             device=choose_device(settings.device),
             trust_remote_code=settings.trust_remote_code,
         )
-    except CannotJudge as error:
-        message = str(error)
-        for advice, instead in AS_FLAGS.items():
-            message = message.replace(advice, instead)
-        raise CannotJudge(message) from error
+    except SettingNeeded as error:
+        raise CannotJudge(f"{error.cause}; {CURES.get(error.setting, error.cure)}") from error
 
 
 def _finding(check: str, status: Status, message: str, subject: str = "checkpoint", **rest: Any) -> Finding:
     return Finding("port", check, subject, status, message, **rest)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import fp8gate
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import SettingNeeded
 
 LIBRARIES = ("torch", "numpy", "triton", "transformer_engine", "torchao", "deepspeed", "transformers")
 TRAINERS = ("megatron_core", "torchtitan", "accelerate", "lightning", "flash_attn")
@@ -21,7 +21,7 @@ NUMERIC_VARIABLES = ("NVTE_", "CUBLAS", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF3
 
 def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
-        raise CannotJudge("device=cuda, but torch sees no GPU")
+        raise SettingNeeded("torch sees no GPU", "device", "device=cuda needs one")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 

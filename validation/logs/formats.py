@@ -36,13 +36,12 @@ def finish(runs: Runs, name: str, also: Collection[str]) -> dict[str, Log]:
 
 
 def _read(source: Source, also: Collection[str]) -> Runs:
-    if tensorboard.is_events(source.head):
+    if tensorboard.is_events(source.first_bytes):
         recording = Recording(tensorboard.FORMAT, also)
         tensorboard.read(source.blocks(), recording, also)
         return {"": recording}
-    if not source.head:
+    if not (head := source.head):
         raise NotALog("the file is empty")
-    head = source.head_text()
     if json_logs.is_json_lines(head):
         return json_logs.read_lines(source.lines(), also)
     if json_logs.is_json(head):

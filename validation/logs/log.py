@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import names
+from fp8gate.validation.wording import some
 
 NAMES_LISTED = 12
 
@@ -15,9 +16,7 @@ class NotALog(CannotJudge):
 
 
 def listing(items: Iterable[str]) -> str:
-    quoted = [repr(item) for item in items]
-    more = f" and {len(quoted) - NAMES_LISTED} more" if len(quoted) > NAMES_LISTED else ""
-    return ", ".join(quoted[:NAMES_LISTED]) + more
+    return some(map(repr, items), NAMES_LISTED)
 
 
 @dataclass(frozen=True)

@@ -1,62 +1,46 @@
-"""A log file's bytes and lines: gzip, encodings, line ends and the limits on size."""
+"""A log file as blocks of bytes, as lines or as one document, within the limits on size."""
 
-import codecs
-import gzip
 import io
-import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
+from typing import AnyStr
 
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs.log import NotALog
+from fp8gate.validation.text_files import MIB, Bytes, as_text, open_unpacked
 
-MIB = 2**20
-# A million steps of Megatron's console, the wordiest log, take 400 MiB, and gzip shrinks them about 20 times.
 MOST_BYTES = 4096 * MIB
-MOST_GZIP_RATIO = 200
+"""A million steps of Megatron's console, the wordiest log, take 400 MiB."""
 MOST_LINE_CHARACTERS = 16 * MIB
 MOST_DOCUMENT_CHARACTERS = 256 * MIB
 """A JSON document is parsed whole. A million steps of `trainer_state.json` take 150 MiB."""
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Source:
-    """A file that is read once, so that a pipe works too. `head` is its start, for telling its format."""
+    """A file that is read once, as bytes or as text, so that a pipe works too."""
 
-    def __init__(self, stream: io.BufferedIOBase, most_bytes: int) -> None:
-        self._stream, self._most_bytes = stream, most_bytes
-        self.head = stream.read(MIB)
+    def __init__(self, stream: Bytes) -> None:
+        self._stream = stream
+        self.first_bytes = stream.peek(MIB)
 
     def blocks(self) -> Iterator[bytes]:
-        block, size = self.head, 0
-        while block:
-            size += len(block)
-            if size > self._most_bytes:
-                raise CannotJudge(
-                    f"it unpacks to more than the limit of {MOST_BYTES // MIB} MiB or {MOST_GZIP_RATIO} times its size"
-                )
-            yield block
-            block = self._stream.read(MIB)
+        return _limited(iter(partial(self._stream.read, MIB), b""))
 
-    def head_text(self) -> str:
-        return self._decoder().decode(self.head)
-
-    def texts(self) -> Iterator[str]:
-        decoder = self._decoder()
-        yield from map(decoder.decode, self.blocks())
-        yield decoder.decode(b"", final=True)
+    @cached_property
+    def head(self) -> str:
+        """The start of the text, for telling its format."""
+        head = self._text.read(MIB)
+        if "\0" in head[:256]:
+            raise NotALog("it is neither text nor a TensorBoard event file; unpack an archive, or save a sheet as CSV")
+        return head
 
     def lines(self) -> Iterator[str]:
         """Each ends in a newline, except a last line that has none in the file."""
         rest = ""
-        for text in self.texts():
+        for text in self._pieces():
             lines = io.StringIO(rest + text).readlines()
             rest = lines.pop() if lines and not lines[-1].endswith("\n") else ""
             if len(rest) > MOST_LINE_CHARACTERS:
@@ -67,7 +51,7 @@ class Source:
 
     def document(self) -> str:
         parts, size = [], 0
-        for text in self.texts():
+        for text in self._pieces():
             parts.append(text)
             size += len(text)
             if size > MOST_DOCUMENT_CHARACTERS:
@@ -75,38 +59,24 @@ class Source:
                 raise CannotJudge(f"the JSON document is larger than the limit of {limit} MiB; save it as JSON Lines")
         return "".join(parts)
 
-    def _decoder(self) -> io.IncrementalNewlineDecoder:
-        return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(self._encoding())("replace"), translate=True)
+    @cached_property
+    def _text(self) -> io.TextIOWrapper:
+        return as_text(self._stream, "replace")
 
-    def _encoding(self) -> str:
-        for mark, encoding in _MARKS.items():
-            if self.head.startswith(mark):
-                return encoding
-        if re.match(rb"(?:[^\0]\0){4}", self.head):
-            return "utf-16-le"
-        if re.match(rb"(?:\0[^\0]){4}", self.head):
-            return "utf-16-be"
-        if b"\0" in self.head[:256]:
-            raise NotALog("it is neither text nor a TensorBoard event file; unpack an archive, or save a sheet as CSV")
-        return "utf-8-sig"
+    def _pieces(self) -> Iterator[str]:
+        return _limited(chain([self.head], iter(partial(self._text.read, MIB), "")))
 
 
 @contextmanager
 def open_source(path: Path) -> Iterator[Source]:
-    """Whatever goes wrong inside becomes one line that starts with the path."""
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            if size > MOST_BYTES:
-                raise CannotJudge(f"it is larger than the limit of {MOST_BYTES // MIB} MiB")
-            if file.peek(2).startswith(b"\x1f\x8b"):
-                most = min(MOST_BYTES, max(16 * MIB, MOST_GZIP_RATIO * size)) if size else MOST_BYTES
-                yield Source(gzip.GzipFile(fileobj=file), most)
-            else:
-                yield Source(file, MOST_BYTES)
-    except CannotJudge as error:
-        raise type(error)(f"{path}: {error}") from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise CannotJudge(f"{path}: the gzip data is damaged or cut short ({error})") from error
-    except OSError as error:
-        raise CannotJudge(f"{path}: {error.strerror or error}") from error
+    with open_unpacked(path, MOST_BYTES) as stream:
+        yield Source(stream)
+
+
+def _limited(pieces: Iterator[AnyStr]) -> Iterator[AnyStr]:
+    """A pipe does not tell its size beforehand."""
+    size = 0
+    for piece in pieces:
+        if (size := size + len(piece)) > MOST_BYTES:
+            raise CannotJudge(f"it is larger than the limit of {MOST_BYTES // MIB} MiB")
+        yield piece

@@ -14,7 +14,7 @@ from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import names
 from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import Recording, Series
-from fp8gate.validation.logs.source import MIB
+from fp8gate.validation.text_files import MIB
 
 FORMAT = "TensorBoard events"
 MOST_RECORD_BYTES = 256 * MIB

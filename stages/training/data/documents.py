@@ -1,25 +1,19 @@
 """Reading text files, JSON Lines and Parquet as documents in UTF-8, however they were saved."""
 
-import codecs
-import gzip
+import io
 import json
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, SettingNeeded
+from fp8gate.validation.text_files import TooLarge, as_text, open_unpacked
 
 MOST_BYTES = 2 << 30
 """Of text, which is held in memory. Token files are not, and have no limit."""
 TOKEN_SUFFIXES = (".bin", ".idx", ".npy")
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+USE_FIELD = ("data.field", "choose one with data.field")
 
 
 def files_under(path: Path, skip: frozenset[str] = frozenset()) -> Iterator[Path]:
@@ -46,11 +40,11 @@ def read_documents(path: Path, field: str) -> list[bytes]:
 def _documents_of(file: Path, field: str) -> Iterator[str]:
     kind = Path(file.name.lower().removesuffix(".gz")).suffix
     if kind in TOKEN_SUFFIXES:
-        raise CannotJudge(f"{file} is a token file; use data=tokens")
+        raise SettingNeeded(f"{file} is a token file", "data", "use data=tokens")
     if kind == ".parquet":
         yield from _parquet(file, field)
     elif kind in (".jsonl", ".ndjson", ".json"):
-        for number, line in enumerate(_text(file).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        for number, line in enumerate(io.StringIO(_text(file)), 1):
             if line.strip():
                 yield _field(_record(line, f"{file}, line {number}"), field, f"{file}, line {number}")
     else:
@@ -59,20 +53,15 @@ def _documents_of(file: Path, field: str) -> Iterator[str]:
 
 def _text(file: Path) -> str:
     try:
-        with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
-            raw = b"".join(iter(lambda: stream.read(1 << 24) if stream.tell() <= MOST_BYTES else b"", b""))
-    except (OSError, EOFError, zlib.error) as error:
-        raise CannotJudge(f"cannot read {file}: {error}") from error
-    if len(raw) > MOST_BYTES:
-        raise _too_large(file)
-    encoding = next((name for mark, name in MARKS.items() if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
+        with open_unpacked(file, MOST_BYTES) as stream:
+            text = as_text(stream).read()
+    except TooLarge as error:
+        raise _too_large(file) from error
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise CannotJudge(f"{file}, line {line}, is not {encoding.removesuffix('-sig')}; save it as UTF-8") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise CannotJudge(f"{file}, line {line}, is not {error.encoding}; save it as UTF-8") from error
     if "\0" in text:
-        raise CannotJudge(f"{file} holds NUL bytes, so it is binary or UTF-16 without a mark; save it as UTF-8")
+        raise CannotJudge(f"{file} holds NUL bytes, so it is not text; take it out of the data")
     return text
 
 
@@ -88,14 +77,14 @@ def _field(record: Any, field: str, where: str) -> str:
         raise CannotJudge(f"{where} is not a JSON object; JSON Lines holds one a line")
     text = record[_key(list(record), field, where)]
     if not isinstance(text, str | None):
-        raise CannotJudge(f"{where}: {field} holds {type(text).__name__}, not text; choose another with data.field")
+        raise SettingNeeded(f"{where}: {field} holds {type(text).__name__}, not text", *USE_FIELD)
     return text or ""
 
 
 def _key(keys: list[str], field: str, where: str) -> str:
     alike = [field] if field in keys else [key for key in keys if key.strip().lower() == field.lower()]
     if len(alike) != 1:
-        raise CannotJudge(f"{where} has no field {field!r}, only {', '.join(keys[:8])}; choose one with data.field")
+        raise SettingNeeded(f"{where} has no field {field!r}, only {', '.join(keys[:8])}", *USE_FIELD)
     return alike[0]
 
 
@@ -111,4 +100,5 @@ def _parquet(file: Path, field: str) -> Iterator[str]:
 
 
 def _too_large(path: Path) -> CannotJudge:
-    return CannotJudge(f"{path} holds over {MOST_BYTES >> 30} GiB of text; give a part of it, or use data=tokens")
+    cause = f"{path} holds over {MOST_BYTES >> 30} GiB of text"
+    return SettingNeeded(cause, "data", "give a part of it, or use data=tokens")

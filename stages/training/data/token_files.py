@@ -10,7 +10,7 @@ from fp8gate.conf.workload import TokensConfig
 from fp8gate.stages.training.data.corpus import HELD_OUT_SHARE, Corpus, Tokens
 from fp8gate.stages.training.data.digests import CHUNK, chunks
 from fp8gate.stages.training.data.documents import files_under
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, SettingNeeded
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
@@ -41,7 +41,7 @@ def token_corpus(config: TokensConfig) -> Corpus:
             largest = max(largest, int(chunk.max()))
             if chunk.min() < 0 or largest >= (config.vocabulary or LARGEST_VOCABULARY):
                 found = f"tokens from {chunk.min()} to {largest} as {tokens.dtype}"
-                raise CannotJudge(f"{file} holds {found}; check data.dtype and data.vocabulary")
+                raise SettingNeeded(f"{file} holds {found}", "data.dtype", "check data.dtype and data.vocabulary")
         runs[digest.hexdigest()] = tokens
     cuts = [(tokens, round(len(tokens) * (1 - HELD_OUT_SHARE))) for tokens in runs.values()]
     return Corpus(
@@ -97,5 +97,5 @@ def _width(file: Path) -> str:
         return "uint32" if halves[2::4].any() else "int64"
     low, high = (int(np.unique(each).size) for each in (halves & 0xFF, halves >> 8))
     if low < 200 and high > low / 2:
-        raise ValueError("it may hold bytes or 16-bit tokens; say which with data.dtype")
+        raise SettingNeeded(f"{file} may hold bytes or 16-bit tokens", "data.dtype", "say which with data.dtype")
     return "uint16"

@@ -10,7 +10,7 @@ from torch import nn
 
 from fp8gate.conf.workload import HuggingFaceConfig
 from fp8gate.stages.training.data.corpus import Tokenizer
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, SettingNeeded
 
 
 def load_model(config: HuggingFaceConfig, vocabulary: int | None) -> nn.Module:
@@ -40,7 +40,8 @@ def load_tokenizer(name: str, *, trust_remote_code: bool) -> Tokenizer:
     with _transformers(f"tokenizer {name}") as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise CannotJudge(f"{name} has no tokenizer; name one with data.tokenizer, or use data.tokenizer=bytes")
+        cure = "name one with data.tokenizer, or use data.tokenizer=bytes"
+        raise SettingNeeded(f"{name} has no tokenizer", "data.tokenizer", cure)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def encode(texts: list[str]) -> list[list[int]]:
@@ -59,7 +60,6 @@ def _transformers(what: str) -> Iterator[Any]:
         yield transformers
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            raise CannotJudge(
-                f"{what} needs its own code; if you trust it, set model.trust_remote_code=true"
-            ) from error
+            cure = "if you trust it, set model.trust_remote_code=true"
+            raise SettingNeeded(f"{what} needs its own code", "model.trust_remote_code", cure) from error
         raise CannotJudge(f"cannot load {what}: {str(error).strip().splitlines()[0]}") from error

@@ -144,3 +144,9 @@ def test_a_port_that_is_terminated_leaves_nothing(saved, port, tmp_path, monkeyp
     monkeypatch.setattr(Writer, "finish", lambda self: os.kill(os.getpid(), signal.SIGTERM))
     assert port(source, tmp_path / "out", "--to", "fnuz")["code"] == 130
     assert contents(tmp_path) == before
+
+
+def test_a_readers_cure_is_given_as_a_flag_and_users_text_is_left_alone(llama, refused, tmp_path):
+    (data := tmp_path / "data.field.jsonl").write_text('{"body": "text"}\n')
+    cause = "data.field.jsonl, line 1 has no field 'text', only body; choose one with --field"
+    refused(cause, llama, "--calibrate", data)

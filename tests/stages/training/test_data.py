@@ -83,15 +83,16 @@ def test_parquet(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2, is not utf-8"),
-        ("a.txt", "plain".encode("utf-16-le"), "NUL bytes"),
-        ("a.txt.gz", gzip.compress(b"x" * 999)[:-9], "cannot read"),
+        ("a.txt", b"PK\3\4\0\0", "NUL bytes"),
+        ("a.txt.gz", gzip.compress(b"x" * 999)[:-9], "gzip data is damaged"),
+        ("a.jsonl.gz", gzip.compress(b"\n" * 2**21), "blank lines"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": [1, 2]}', "holds list, not text"),
         ("a.jsonl", b"[" * 100_000, "not JSON"),
         ("a.parquet", b"PAR1 and no more", "cannot read"),
         ("a.bin", b"\1\2", "use data=tokens"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_text_is_refused_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

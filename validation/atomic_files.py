@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any
+
+DRAFTS = f".{'[0-9a-f]' * 32}.tmp"
+"""A shell pattern for the files of `draft_of`, which a killed process leaves behind."""
 
 
 def write_text(path: Path, text: str) -> None:
@@ -21,13 +24,13 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def draft_of(path: Path, mode: int = 0o666) -> Iterator[TextIO]:
+def draft_of(path: Path, mode: int = 0o666, *, binary: bool = False) -> Iterator[IO[Any]]:
     """A file that takes the place of `path` once it is whole and on the disk."""
     path = path.resolve()
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.touch(mode)
-        with draft.open("w", encoding="utf-8") as file:
+        with draft.open("wb") if binary else draft.open("w", encoding="utf-8") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

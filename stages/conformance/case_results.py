@@ -8,6 +8,7 @@ from pathlib import Path
 from fp8gate.kernels.bounds import Agreement
 from fp8gate.validation.findings import Finding, Report, Status
 from fp8gate.validation.stage_names import CONFORMANCE
+from fp8gate.validation.wording import some
 
 COVERAGE = "coverage"
 CRASH = "crash"
@@ -115,6 +116,4 @@ def _finding(subject: str, check: str, claim: str, outcomes: Sequence[Outcome]) 
 
 
 def _listing(outcomes: Sequence[Outcome]) -> str:
-    names = [each.case for each in outcomes]
-    more = len(names) - LISTED_CASES
-    return "; ".join(names[:LISTED_CASES]) + (f"; and {more} more" if more > 0 else "")
+    return some((outcome.case for outcome in outcomes), LISTED_CASES, "; ")

@@ -4,13 +4,13 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
 import torch
 
+from fp8gate.validation.atomic_files import draft_of
 from fp8gate.validation.errors import CannotJudge
 
 CHECKPOINT_SCHEMA = 1
@@ -20,19 +20,12 @@ KEPT = 2
 
 def save(content: Any, path: Path) -> None:
     """A reader sees the whole file or none, even after a power cut."""
-    draft = path.with_suffix(".unfinished")
     try:
-        with draft.open("wb") as file:
+        with draft_of(path, binary=True) as file:
             torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None) or error
         raise CannotJudge(f"cannot write {path}: {cause}; the earlier checkpoints are kept") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 class Checkpoints:

@@ -11,6 +11,7 @@ from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.logs import Log
 from fp8gate.validation.logs.log import listing
 from fp8gate.validation.rules import stability
+from fp8gate.validation.wording import some
 
 RUNS_NAMED = 3
 
@@ -57,8 +58,7 @@ def reading_findings(logs: Sequence[Log], used: Sequence[Curve], subject: str, *
                 runs.setdefault((note.message, note.blocks), []).append(log.name)
     findings = []
     for (message, blocks), named in runs.items():
-        more = f" and {len(named) - RUNS_NAMED} more" if len(named) > RUNS_NAMED else ""
-        where = "" if named == [subject] else f"{', '.join(named[:RUNS_NAMED])}{more}: "
+        where = "" if named == [subject] else f"{some(named, RUNS_NAMED)}: "
         end = "; no comparison can pass on such a log" if blocks else ""
         findings.append(Finding("logs", "reading", subject, blocked if blocks else Status.WARN, where + message + end))
     return findings

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from fp8gate.validation.report.markup import printable
 from fp8gate.validation.report.outcome import COLUMNS, EMULATED, Outcome
 from fp8gate.validation.rules import serving
+from fp8gate.validation.wording import markdown_table
 
 MOST_ITEMS = 20
 MOST_CHARACTERS = 600
@@ -20,11 +21,9 @@ def render_markdown(outcome: Outcome) -> str:
         blocks.append(f"Commit subject: {_code(subject)}")
     if outcome.recipes:
         rows = [[_cell(cell.text) for cell in outcome.row(recipe)] for recipe in outcome.recipes]
-        lines = [COLUMNS, ["---"] * len(COLUMNS), *rows]
-        blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        blocks.append(markdown_table([COLUMNS, *rows]))
     if served := [[_cell(text) for text in row] for row in serving.table(report.findings)]:
-        served.insert(1, ["---"] * len(served[0]))
-        blocks.append("\n".join(f"| {' | '.join(line)} |" for line in served))
+        blocks.append(markdown_table(served))
     if outcome.recipes and outcome.get("setup.emulated"):
         blocks.append("\\" + EMULATED)
     news = [f"**ERROR** {_code(error)}" for error in report.errors]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.stage_names import STABILITY
+from fp8gate.validation.wording import some
 
 WATCH = "watch/"
 """Starts the name of a reading: `watch/LAYER/ROLE/QUANTITY`."""
@@ -112,8 +113,7 @@ class EarlyWarnings:
         if alarms := [alarm for alarm in self.alarms if alarm.quantity in quantities]:
             shown, status, message = alarms[0], Status.WARN, str(alarms[0])
             if others := list(dict.fromkeys(alarm.layer for alarm in alarms if alarm.layer != shown.layer)):
-                message += f"; later also in {', '.join(others[:LAYERS_NAMED])}"
-                message += f" and {len(others) - LAYERS_NAMED} more" * (len(others) > LAYERS_NAMED)
+                message += f"; later also in {some(others, LAYERS_NAMED)}"
             message += f"; {RULES[shown.quantity].advice}"
         details = {"layer": shown.layer, "part": shown.role, "step": shown.step}
         return Finding(STABILITY, check, subject, status, message, shown.level, shown.limit, details=details)

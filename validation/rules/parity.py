@@ -85,13 +85,21 @@ def paired(gaps: ArrayLike, risk: float = RISK_PER_LOOK) -> Estimate:
 def unpaired(candidate: ArrayLike, baseline: ArrayLike, risk: float = RISK_PER_LOOK) -> Estimate:
     """Welch's estimate of the difference in means. For losses, pass `gap(losses, 1)` of each side."""
     sides = [np.asarray(side, dtype=np.float64) for side in (candidate, baseline)]
-    runs = min(map(len, sides))
-    if runs < 2:
+    if min(map(len, sides)) < 2:
         raise ValueError("an unpaired estimate needs at least two runs a side")
-    variances = [float(side.var(ddof=1)) / len(side) for side in sides]
-    spread = sum(variance**2 / (len(side) - 1) for variance, side in zip(variances, sides, strict=True))
-    freedom = sum(variances) ** 2 / spread if spread else runs - 1
-    return Estimate(float(sides[0].mean() - sides[1].mean()), math.sqrt(sum(variances)), freedom, runs, risk)
+    difference = float(sides[0].mean() - sides[1].mean())
+    return welch(difference, [float(side.var(ddof=1)) for side in sides], list(map(len, sides)), risk)
+
+
+def welch(
+    difference: float, variances: Sequence[float], counts: Sequence[float], risk: float = RISK_PER_LOOK
+) -> Estimate:
+    """Welch's estimate of a difference between two means, from each side's sample variance and number of runs."""
+    of_means = [variance / count for variance, count in zip(variances, counts, strict=True)]
+    spread = sum(variance**2 / (count - 1) for variance, count in zip(of_means, counts, strict=True))
+    runs = int(min(counts))
+    freedom = sum(of_means) ** 2 / spread if spread else runs - 1
+    return Estimate(difference, math.sqrt(sum(of_means)), freedom, runs, risk)
 
 
 def runs_to_settle(estimate: Estimate, margin: float) -> int | None:

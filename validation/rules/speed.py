@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fp8gate.validation.findings import Finding, Status
-from fp8gate.validation.rules.parity import Estimate
+from fp8gate.validation.rules.parity import Estimate, welch
 from fp8gate.validation.stage_names import THROUGHPUT
 
 UNKNOWN = ("unknown", "the profile missed kernels, or another process on the GPU disturbed it")
@@ -31,13 +31,8 @@ class Timing:
 
     def since(self, earlier: Self) -> Estimate:
         """Welch's estimate of 100 ln(this time / the earlier one)."""
-        sides = (self, earlier)
-        variances = [each.sd**2 / each.rounds for each in sides]
-        spread = sum(variance**2 / (each.rounds - 1) for variance, each in zip(variances, sides, strict=True))
-        rounds = int(min(self.rounds, earlier.rounds))
-        freedom = sum(variances) ** 2 / spread if spread else rounds - 1
         change = 100 * math.log(self.mean_seconds / earlier.mean_seconds)
-        return Estimate(change, math.sqrt(sum(variances)), freedom, rounds)
+        return welch(change, (self.sd**2, earlier.sd**2), (self.rounds, earlier.rounds))
 
 
 def judge_slowdown(

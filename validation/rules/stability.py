@@ -11,6 +11,7 @@ from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import detectors, parity
 from fp8gate.validation.rules.detectors import divergence, lone_spikes
 from fp8gate.validation.stage_names import STABILITY
+from fp8gate.validation.wording import some
 
 __all__ = ["check_alone", "check_groups", "check_pairs", "check_run", "divergence", "lone_spikes"]
 
@@ -87,8 +88,7 @@ def _where(steps_by_run: Sequence[Sequence[int]]) -> str:
     """As in "at step 40", or "in 2 of 3 runs (run 1 at steps 40, 90; run 3 at step 7)"."""
 
     def at(steps: Sequence[int]) -> str:
-        more = f" and {len(steps) - STEPS_NAMED} more" if len(steps) > STEPS_NAMED else ""
-        return f"at step{'s' * (len(steps) > 1)} {', '.join(map(str, steps[:STEPS_NAMED]))}{more}"
+        return f"at step{'s' * (len(steps) > 1)} {some(steps, STEPS_NAMED)}"
 
     if len(steps_by_run) == 1:
         return at(steps_by_run[0])

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shlex
-import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ from fp8gate.stages.conformance.alone.layer_script import ACTIONS, LayerCase, St
 from fp8gate.stages.conformance.alone.shrinking import Case
 from fp8gate.stages.conformance.alone.subjects import Subject
 from fp8gate.stages.conformance.sample_tensors import LAYOUTS
+from fp8gate.validation.atomic_files import draft_of
 from fp8gate.validation.errors import CannotJudge
 
 EVIDENCE_SCHEMA = 1
@@ -52,12 +52,8 @@ def save(folder: Path, subject: Subject, case: Case) -> str:
     arrays |= {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
     digest = hashlib.sha256(b"".join(each.tobytes() for each in arrays.values())).hexdigest()[:10]
     folder.mkdir(parents=True, exist_ok=True)
-    path, draft = folder / f"{kind}-{digest}.npz", folder / f".{uuid.uuid4().hex}.npz"
-    try:
-        np.savez_compressed(draft, **arrays)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with draft_of(path := folder / f"{kind}-{digest}.npz", binary=True) as file:
+        np.savez_compressed(file, **arrays)
     return shlex.join(["fp8gate", "replay", str(path), subject.target])
 
 

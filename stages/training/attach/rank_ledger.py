@@ -14,11 +14,12 @@ from fp8gate.kernels.recipes import Recipe
 from fp8gate.stages.training.attach.declared_recipe import Declared, Unprobed, departure
 from fp8gate.stages.training.attach.weight_checks import Weights
 from fp8gate.stages.training.probes.gemm_check import Operand, Reading, sample
-from fp8gate.stages.training.probes.ledger import LAYERS_NAMED, LEAST_GAIN, Ledger, Problem, some
+from fp8gate.stages.training.probes.ledger import LAYERS_NAMED, LEAST_GAIN, Ledger, Problem
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.attestation import Order
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.stage_names import CONVERGENCE
+from fp8gate.validation.wording import some
 
 FP8_MULTIPLE = 16
 """Tensor cores take only widths that divide by this, so converters leave other layers in BF16."""

@@ -82,6 +82,8 @@ def _read(file: Path) -> dict[str, Any]:
         raise CannotJudge(f"cannot read engine.config {file}: {getattr(error, 'strerror', None) or error}") from error
     if not isinstance(given, dict):
         raise CannotJudge(f"engine.config {file} must hold a JSON object")
+    if "bfloat16" in given:  # DeepSpeed's older name, which it reads only in the absence of the newer.
+        given.setdefault("bf16", given.pop("bfloat16"))
     for key in ("zero_optimization", "bf16", "optimizer"):
         if not isinstance(given.get(key, {}), dict):
             raise CannotJudge(f"{key} in {file} must be a JSON object, got {given[key]!r}")

@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8gate.kernels.recipes import GEMMS, Recipe
 from fp8gate.stages.training.probes.gemm_check import Reading
 from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.wording import some
 
 LEAST_GAIN = 0.5
 """Against BF16. A GEMM under it has lost most of its signal, whatever its recipe declares."""
@@ -133,7 +134,3 @@ def _describe(problems: list[Problem]) -> str:
     if others := list(dict.fromkeys(problem.layer for problem in problems if problem.layer != first.layer)):
         message += f"; also in {some(others, LAYERS_NAMED)}"
     return message + (f". Replay it: {first.replay}" if first.replay else "")
-
-
-def some(names: list[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

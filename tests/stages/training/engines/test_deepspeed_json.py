@@ -74,3 +74,7 @@ def test_what_contradicts_the_run_is_refused(settings_from, content, message):
 def test_two_different_stages_are_refused(settings_from):
     with pytest.raises(CannotJudge, match=r"zero_optimization.stage is 3, but the run has 1"):
         settings_from(USUAL, "engine.zero=1")
+
+
+def test_the_older_key_for_bf16_means_the_same(settings_from):
+    assert settings_from({"bfloat16": {"enabled": True}}) == settings_from({"bf16": {"enabled": True}})

@@ -3,6 +3,7 @@
 import ctypes.util
 import importlib.util
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,13 +19,14 @@ from fp8gate.validation.findings import Finding, Status
 
 STAGE = "doctor"
 LEAST_FREE_BYTES = 2**30
+NEWEST_TESTED_TE = (2, 21)
 INSTALL = {
     "te": "on an NVIDIA GPU, `pip install --no-build-isolation 'transformer-engine[pytorch]'`; "
     "its torch extension may compile for 15 minutes",
     "torchao": "`pip install torchao`",
 }
 CURES = {
-    "cublaslt": "the wheels of Transformer Engine 2.13.0, 2.14.1 and 2.20.2 need a cuBLASLt symbol that torch 2.11's "
+    "cublaslt": "from 2.13 on, Transformer Engine's wheels need a cuBLASLt symbol that torch 2.11's "
     "cuBLAS lacks: install Transformer Engine 2.12, or a torch with a newer cuBLAS",
     "cudnn": "set CUDNN_HOME to torch's own cuDNN, the folder nvidia/cudnn in site-packages",
     "undefined symbol": "it was built for another torch: reinstall it with --no-build-isolation --no-cache-dir",
@@ -60,6 +62,15 @@ def _explain(backend: str, state: str, why: str) -> str:
         reinstall = f"reinstall {LIBRARIES[backend].split('.')[0]}, or choose another backend"
         return f"{why}; {next((cure for word, cure in CURES.items() if word in why.lower()), reinstall)}"
     return why or ("runs on FP8 hardware" if state == "native" else "runs without FP8 hardware")
+
+
+def version_findings(versions: Mapping[str, str]) -> Iterator[Finding]:
+    """The backend and `attach` read parts of Transformer Engine that it does not promise to keep."""
+    version = versions.get("transformer_engine", "")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) > NEWEST_TESTED_TE:
+        tested = ".".join(map(str, NEWEST_TESTED_TE))
+        message = f"{version} is newer than any that was tested; if a flow crashes in it, install {tested}"
+        yield Finding(STAGE, "machine", "Transformer Engine", Status.WARN, message)
 
 
 def cudnn_findings(te: Trial) -> Iterator[Finding]:

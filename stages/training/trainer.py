@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Backend
+from fp8gate.kernels.backends.te_state import load_state
 from fp8gate.kernels.blocks import amax
 from fp8gate.stages.training.precision import Conversion, Precision
 from fp8gate.stages.training.probes.routing import RoutingWatch
@@ -191,7 +192,7 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.backend and state["in_fp8"]:
             self.precision.use(self.precision.convert(self.backend, self.config.layers))
-        self.model.load_state_dict(state["model"])
+        load_state(self.model, state["model"])
         self.optimiser.load_state_dict(state["optimiser"])
         self.steps_done = state["steps_done"]
 

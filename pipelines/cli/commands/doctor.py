@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> Report:
     plainest = trials["emulated"]
     errors = [] if plainest.hardware else [redact(f"torch does not load: {plainest.problem}; reinstall it")]
     findings = [*diagnosis.backend_findings(trials), *diagnosis.cudnn_findings(trials["te"])]
+    findings += diagnosis.version_findings(plainest.versions)
     for check in (diagnosis.check_home, diagnosis.check_mlflow, diagnosis.check_git):
         try:
             findings.append(check())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8gate.kernels.backends import Backend
+from fp8gate.kernels.backends.te_state import load_state
 from fp8gate.kernels.grouped import Experts, offsets_of
 from fp8gate.stages.conformance.alone.layer_cases import LONG_K, TILE
 from fp8gate.stages.conformance.alone.layer_check import judge_passes
@@ -111,7 +112,7 @@ def _drive(backend: Backend, cases: Sequence[LayerCase]) -> Iterator[list[Pass]]
     for number, steps in enumerate(script, start=1):
         if steps[0].action == "resume":
             state, experts = copy.deepcopy(experts.state_dict()), build()
-            experts.load_state_dict(state)
+            load_state(experts, state)
         yield _step(backend, experts, number, steps)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8gate.kernels.backends.te_state import load_state
 from fp8gate.stages.conformance.alone.layer_script import LayerCase, Step
 from fp8gate.stages.conformance.alone.subjects import LayerSubject
 from fp8gate.stages.conformance.sample_tensors import Handed
@@ -50,7 +51,7 @@ def drive(subject: LayerSubject, case: LayerCase) -> Iterator[Pass]:
     for number, step in enumerate(script, start=1):
         if step.action == "resume":
             state, layer = copy.deepcopy(layer.state_dict()), subject.build(inputs, outputs)
-            layer.load_state_dict(state)
+            load_state(layer, state)
         weight = _weight(layer)
         # Unchanged weights are left alone, so that a layer's cache of them is used.
         if not waiting and (loaded is None or not torch.equal(loaded, step.weight)):

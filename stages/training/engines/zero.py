@@ -14,6 +14,7 @@ from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_map_only
 
 from fp8gate.kernels.backends import Backend
+from fp8gate.kernels.backends.te_state import load_state
 from fp8gate.stages.training.engines.data_parallel import RankTrainer
 from fp8gate.stages.training.engines.deepspeed_json import for_batch
 from fp8gate.stages.training.precision import Conversion
@@ -212,7 +213,7 @@ class ZeroTrainer(RankTrainer):
                 self.precision.use(conversion := self.precision.convert(self.backend, self.config.layers))
                 self._adopt(conversion)
             weights = dict(self.model.named_parameters(remove_duplicate=False)) if self._sharded else {}
-            self.model.load_state_dict({name: each.detach().clone() for name, each in weights.items()} | state["model"])
+            load_state(self.model, {name: each.detach().clone() for name, each in weights.items()} | state["model"])
         zero = self.engine.optimizer
         if self._sharded:
             zero.checkpoint_event_prologue()

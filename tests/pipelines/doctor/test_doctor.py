@@ -90,3 +90,9 @@ def test_a_store_that_cannot_be_opened_does_not_pass_or_show_its_password(doctor
     assert code == 2
     assert report["errors"][0].startswith("MLflow at nosuchscheme://***@")
     assert "hunter2" not in capsys.readouterr().out + json.dumps(report)
+
+
+@pytest.mark.parametrize(("version", "warns"), [("2.9.0", 0), ("2.21.1+abc", 0), ("2.22.0.dev0", 1), ("3.0", 1)])
+def test_a_transformer_engine_newer_than_any_tested_warns(version, warns):
+    assert len(list(diagnosis.version_findings({"transformer_engine": version}))) == warns
+    assert not list(diagnosis.version_findings({}))

@@ -44,7 +44,7 @@ def read_run(run_id: str, also: Collection[str]) -> Log:
     recording.seed = next((value for key, value in run.data.params.items() if names.key(key) == "seed"), None)
     if run.info.status != "FINISHED":
         crashed = run.info.status in ("FAILED", "KILLED")
-        recording.notes.append(Note(f"the run's status in MLflow is {run.info.status}", blocks=crashed))
+        recording.notes.append(Note(f"the run's status in MLflow is {run.info.status}", blocks=crashed, early=True))
     try:
         return finish({"": recording}, name, also)[""]
     except NotALog as error:

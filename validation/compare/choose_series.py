@@ -49,13 +49,13 @@ class Choice:
 def choose(logs: Sequence[Log], metric: str | None) -> Choice:
     """The named series; else the held-out loss, unless it is missing from a run or ends long before training does."""
     trainings = [log.training() for log in logs]
-    training = _gather(logs, trainings)
+    training = gather(logs, trainings)
     if metric is not None:
-        named = _gather(logs, [log.curve(metric) for log in logs])
+        named = gather(logs, [log.curve(metric) for log in logs])
         assert named is not None
         return Choice(named, [training] if training and training.whole != named.whole else [])
     held_outs = [log.held_out() for log in logs]
-    held_out = _gather(logs, held_outs)
+    held_out = gather(logs, held_outs)
     if held_out and not training:
         return Choice(held_out, [])
     if held_out and training:
@@ -110,7 +110,8 @@ def _reaches(held_out: Series, training: Series) -> bool:
     return coverage(int(held_out.steps[-1]), training.shared) >= LEAST_COVERAGE
 
 
-def _gather(logs: Sequence[Log], found: Sequence[Curve | None]) -> Series | None:
+def gather(logs: Sequence[Log], found: Sequence[Curve | None]) -> Series | None:
+    """One curve of each log as a series, or None if a log has none."""
     curves = [curve for curve in found if curve is not None]
     if len(curves) < len(logs):
         return None

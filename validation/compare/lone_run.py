@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fp8gate.validation.compare import choose_series
+from fp8gate.validation.compare import choose_series, lengths
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.logs import Log
@@ -19,12 +19,13 @@ RUNS_NAMED = 3
 @dataclass(frozen=True, eq=False)
 class Inspection:
     curve: Curve
+    """As it was logged."""
     findings: list[Finding]
 
 
 def inspect(log: Log, metric: str | None = None) -> Inspection:
     """One log's stability, on the series that `compare` would judge and, unless one is named, the other loss."""
-    caveat = None
+    logged, log, caveat = log, log.revealed(), None
     if metric is not None:
         curves = [log.curve(metric)]
     elif len(several := log.held_out_names()) > 1 and (training := log.training()):
@@ -36,8 +37,11 @@ def inspect(log: Log, metric: str | None = None) -> Inspection:
     findings = reading_findings([log], curves, log.name, blocked=Status.WARN)
     if caveat:
         findings.append(fallback_finding(caveat, curves[0].metric, log.name))
+    if cause := lengths.cut_short(log, curves[0]):
+        message = f"the run {cause}, so only the part that was logged is judged"
+        findings.append(Finding("logs", "length", log.name, Status.INCONCLUSIVE, message))
     findings += merge(finding for curve in curves + broken for finding in stability.check_run(curve, log.name))
-    return Inspection(curves[0], findings)
+    return Inspection(logged.curves[curves[0].metric], findings)
 
 
 def non_finite_losses(log: Log) -> list[Curve]:

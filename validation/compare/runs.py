@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
-from fp8gate.validation.compare import choose_series, lone_run, parity
+from fp8gate.validation.compare import choose_series, lengths, lone_run, parity
 from fp8gate.validation.compare.choose_series import Series
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Status, failed
 from fp8gate.validation.logs import Log
-from fp8gate.validation.logs.log import ENDS_IN_TRACEBACK
 from fp8gate.validation.rules import stability
 from fp8gate.validation.stage_names import CONVERGENCE
 
@@ -47,6 +47,7 @@ def compare(
     until: int | None = None,
 ) -> Comparison:
     """`paired` pairs the runs in order; without it, they are paired if both sides log the same distinct seeds."""
+    candidates, baselines = ([log.revealed() for log in side] for side in (candidates, baselines))
     baselines, paired = _pair(candidates, baselines, in_order=paired)
     logs, count = [*candidates, *baselines], len(candidates)
     if until is not None:
@@ -71,14 +72,15 @@ def compare(
 
     _refuse_unaligned(logs, judged)
     choose_series.refuse_repeats(logs, choice)
-    findings += _lengths(logs, judged, axis)
+    findings += lengths.judge(logs, judged, SUBJECT)
     # A series that is not named like a loss must itself show that it falls.
     findings.append(_progress(watched if judged.whole[0].metric in logs[0].losses else [judged], count, margin))
     for each in watched:
-        # A held-out loss that ends early cannot give a pass, but may still show a failure.
-        if each is judged or (each.held_out and len(each.steps) > 1):
+        # Another loss cannot give a pass, but a held-out or a later one may still show a failure.
+        if each is judged or (len(each.steps) > 1 and (each.held_out or each.steps[-1] > judged.steps[-1])):
             finding = parity.judge(each, count, paired=paired, margin=margin, subject=SUBJECT, axis=axis)
             findings += [finding] if each is judged or failed([finding]) else []
+    findings += _ending(logs, judged, count, paired=paired, margin=margin)
     findings += lone_run.merge(f for each in watched for f in _stability(each, count, paired=paired, margin=margin))
     return Comparison(logs[:count], logs[count:], judged, axis, paired, margin, findings)
 
@@ -104,7 +106,8 @@ def _until(log: Log, last: int) -> Log:
     if not curves and not log.damaged:
         raise CannotJudge(f"{log.name} has no value up to {last}; raise --until")
     losses = {name: held for name, held in log.losses.items() if name in curves or name in log.damaged}
-    return replace(log, curves=curves, losses=losses)
+    reached = bool(log.curves) and not lengths.stops_before(list(log.curves.values()), last)
+    return replace(log, curves=curves, losses=losses, finished=log.finished or reached)
 
 
 def _refuse_broken_baseline(logs: Sequence[Log], watched: Sequence[Sequence[Curve]]) -> None:
@@ -151,30 +154,20 @@ def _repeated_seeds(*sides: Sequence[Log]) -> list[Finding]:
     return []
 
 
-def _lengths(logs: Sequence[Log], judged: Series, axis: str) -> list[Finding]:
-    step = int(judged.steps[-1])
-    extents = [
-        [curve, *(log.curves[name] for name in log.losses if log.axes.get(name) == axis)]
-        for log, curve in zip(logs, judged.whole, strict=True)
-    ]
-    ends = [max(int(curve.steps[-1]) for curve in curves) for curves in extents]
-    share = choose_series.coverage(step, [curve for curves in extents for curve in curves])
-    if min(ends) < max(ends):
-        shortest = logs[ends.index(min(ends))].name
-        cause = f"the runs differ in length, from {min(ends)} ({shortest}) to {max(ends)}"
-    elif share < choose_series.LEAST_COVERAGE or any(curve.steps[-1] > step for curve in judged.whole):
-        cause = f"the runs go on to {ends[0]}, but not all log {judged.label} there"
-    else:
+def _ending(logs: Sequence[Log], judged: Series, count: int, *, paired: bool, margin: float) -> list[Finding]:
+    """A failure of the runs that go on to the end, which a shorter one would hide. They cannot give a pass."""
+    whole = lengths.longest(judged)
+    if paired:
+        whole = [one and other for one, other in zip(whole[:count], whole[count:], strict=True)] * 2
+    # Runs that stop at a target are long because they are bad.
+    if all(whole) or not (any(whole[:count]) and any(whole[count:])) or any(log.at_target for log in logs):
         return []
-    message = f"{cause}; judged at {axis} {step}, the last that all share"
-    crashed = [log for log, end in zip(logs, ends, strict=True) if end < max(ends) and ENDS_IN_TRACEBACK in log.notes]
-    if crashed:
-        message += f", but {crashed[0].name} crashed; find out why, and finish it"
-    elif share < choose_series.LEAST_COVERAGE:
-        message += f", which is only {share:.0%} of the way; finish the runs, or pass --until {step} if that is meant"
-    else:
-        return [Finding("logs", "length", SUBJECT, Status.WARN, message, share, choose_series.LEAST_COVERAGE)]
-    return [Finding("logs", "length", SUBJECT, Status.INCONCLUSIVE, message, share, choose_series.LEAST_COVERAGE)]
+    series = choose_series.gather(list(compress(logs, whole)), list(compress(judged.whole, whole)))
+    if series is None or series.steps[-1] <= judged.steps[-1]:
+        return []
+    axis = logs[0].axes[judged.whole[0].metric]
+    finding = parity.judge(series, sum(whole[:count]), paired=paired, margin=margin, subject=SUBJECT, axis=axis)
+    return [replace(finding, message=f"without the short runs, {finding.message}")] if failed([finding]) else []
 
 
 def _progress(witnesses: Sequence[Series], count: int, margin: float) -> Finding:

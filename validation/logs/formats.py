@@ -4,7 +4,8 @@ import io
 from collections.abc import Collection
 from pathlib import Path
 
-from fp8gate.validation.logs import console, json_logs, tables, tensorboard
+from fp8gate.validation.logs import json_logs, tables, tensorboard
+from fp8gate.validation.logs.console import reader as console
 from fp8gate.validation.logs.log import Log, NotALog, Note, listing
 from fp8gate.validation.logs.recording import Recording
 from fp8gate.validation.logs.records import Runs

@@ -109,8 +109,14 @@ def read_document(text: str, also: Collection[str]) -> Runs:
         if golden := {name: each for name, each in document.items() if isinstance(each, dict) and "values" in each}:
             return {"": _read_golden(golden, also)}
         format = "Hugging Face trainer state" if "log_history" in document else format
-        document = _records_in(document)
-    elif all(isinstance(row, list) and len(row) == 3 for row in document):
+        runs = _read_records(_blocks(_records_in(document)), format, also, "record")
+        planned, reached = document.get("max_steps"), document.get("global_step")
+        for recording in runs.values() if type(planned) is int and planned > 0 else ():
+            recording.planned, recording.finished = planned, reached == planned
+            if type(reached) is int and reached < planned:
+                recording.notes.append(Note(f"its global_step is {reached} of {planned}", early=True))
+        return runs
+    if all(isinstance(row, list) and len(row) == 3 for row in document):
         format = "TensorBoard export"
         document = ({"step": step, "value": value} for _, step, value in document)
     return _read_records(_blocks(document), format, also, "record")
@@ -129,8 +135,11 @@ def _records_in(document: dict[str, Any]) -> Iterable[Any]:
 def _read_records(blocks: Iterable[Block], format: str, also: Collection[str], place: str) -> Runs:
     runs: Runs = {}
     layouts: dict[tuple[str, ...], Layout] = {}
+    strays: list[tuple[int, str]] = []
     for records, numbered in blocks:
         if set(map(type, records)) != {dict} or dict in set(map(type, chain.from_iterable(map(dict.values, records)))):
+            pairs = zip(records, numbered, strict=True)
+            strays += [(number, str(record)[:200]) for record, number in pairs if not isinstance(record, dict | None)]
             records = [dict(_flatten(record, "", 1)) if isinstance(record, dict) else {} for record in records]
         done = 0
         for header, alike in groupby(records, key=tuple):
@@ -143,6 +152,9 @@ def _read_records(blocks: Iterable[Block], format: str, also: Collection[str], p
             if not layouts[header].add_block(rows, places):
                 for row, number in zip(rows, places, strict=True):
                     layouts[header].add(row, number)
+    for recording in runs.values():
+        for number, text in strays:
+            recording.leave_out(number, "a JSON value that is not an object", text)
     return runs
 
 

@@ -1,9 +1,12 @@
 """One run as its log tells it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from fp8gate.validation.curve import Curve
+import numpy as np
+
+from fp8gate.validation.curve import Curve, Steps
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import names
 from fp8gate.validation.wording import some
@@ -28,10 +31,11 @@ class Note:
     """The log may hide a failure, so no comparison can pass on it."""
     series: str | None = None
     """None if it concerns the whole log."""
+    early: bool = False
+    """The run may have ended early. That holds back a pass unless it is known to have taken all its steps."""
 
 
-ENDS_IN_TRACEBACK = Note("a traceback follows the last step")
-"""Trainers often fail while shutting down, so this holds back a pass only if the run is also short."""
+ENDS_IN_TRACEBACK = Note("a traceback follows the last step", early=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,22 @@ class Log:
     """The names of series that were seen but not read."""
     notes: tuple[Note, ...] = ()
     seed: str | None = None
+    planned: int | None = None
+    """The steps that the run was to take, if the log tells."""
+    finished: bool = False
+    """The trainer says that it took all its steps."""
+    at_target: bool = False
+    """The run stopped by design on reaching a target, as MLPerf's runs do."""
+    hidden_nans: dict[str, Steps] = field(default_factory=dict)
+    """By loss, the steps at which the run was dead although the logged value is finite."""
+
+    def revealed(self) -> Self:
+        """The log as it is judged, with NaN at each of `hidden_nans`."""
+        curves = dict(self.curves)
+        for name in self.hidden_nans.keys() & curves.keys():
+            dead = np.isin(curves[name].steps, self.hidden_nans[name])
+            curves[name] = replace(curves[name], values=np.where(dead, np.nan, curves[name].values))
+        return replace(self, curves=curves) if self.hidden_nans else self
 
     def curve(self, metric: str) -> Curve:
         """The series of that name. A common name, such as `val_loss`, also finds the same loss under another."""

@@ -10,6 +10,7 @@ HELD_OUT_WORDS = frozenset(
 FILLER_WORDS = frozenset(
     {"train", "training", "learning", "iter", "step", "batch", "epoch", "out", "lm", "ce", "value", "nats"}
     | {"avg", "average", "mean", "reduced", "global", "total", "metrics", "scalar"}
+    | {"cross", "entropy", "crossentropy"}
 )
 OTHER_QUANTITY_WORDS = frozenset(
     {"scale", "scaler", "scaling", "ppl", "perplexity", "vs", "max", "min", "best", "std", "time", "weight", "coeff"}
@@ -28,6 +29,9 @@ AXES = {
     "epoch": ("epoch", "epochs", "epochnum"),
 }
 """The names of columns that count progress, best first."""
+TOTALS = ("maxsteps", "totalsteps", "maxiters", "totaliters", "trainiters")
+"""The names of the number of steps that a run is to take."""
+_GRADIENT_NORM = re.compile(r"(?:train|training|optim|total|global)*(?:grad|gradient|g)norm")
 _AXIS_RANKS = {name: (rank, axis) for rank, (axis, name) in enumerate((a, n) for a in AXES for n in AXES[a])}
 
 
@@ -59,9 +63,16 @@ def is_plain(name: str) -> bool:
     return is_loss(name) and set(words(name)) <= LOSS_WORDS | HELD_OUT_WORDS | FILLER_WORDS
 
 
+def is_gradient_norm(name: str) -> bool:
+    """Of the whole model, and not of one layer."""
+    return bool(_GRADIENT_NORM.fullmatch(key(name)))
+
+
 def axis_rank(name: str) -> tuple[float, str] | None:
     """For a column that counts progress, its rank (lowest is best) and what it counts."""
-    bare = re.sub(r"\s*[(\[].*", "", name).rpartition("/")[2]
+    *before, bare = re.sub(r"\s*[(\[].*", "", name).split("/")
+    if before and key(bare) in TOTALS:
+        bare = before[-1]  # As in `global_step/max_steps`.
     rank, axis = _AXIS_RANKS.get(key(bare), (None, ""))
     if rank is None:
         return None

@@ -13,6 +13,7 @@ _DIGITS = len(str(LARGEST_STEP))
 _GROUP_MARKS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_OF_TOTAL = re.compile(r"\s*(\d{1,18}) *(?:/|of) *(\d{1,18})\s*")
 
 
 def parse_number(text: str) -> float:
@@ -29,6 +30,13 @@ def is_number(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def step_and_total(cell: object, *, commas_group: bool = False) -> tuple[int, int | None]:
+    """A step alone, or one written as `10/500`. Raises ValueError with the reason."""
+    if isinstance(cell, str) and (found := _OF_TOTAL.fullmatch(cell)):
+        return int(found[1]), int(found[2])
+    return parse_step(cell, commas_group=commas_group), None
 
 
 def parse_step(cell: object, *, commas_group: bool = False) -> int:

@@ -1,5 +1,6 @@
 """Where every reader puts the points it finds."""
 
+import re
 from array import array
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -7,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fp8gate.validation.curve import Curve, Steps
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.logs import blanks, names, numbers
+from fp8gate.validation.logs import blanks, dead_runs, names, numbers
 from fp8gate.validation.logs.log import Log, Note
 from fp8gate.validation.logs.restarts import settle
 
@@ -16,14 +18,17 @@ MOST_SERIES = 10_000
 MOST_POINTS = 20_000_000
 """In one series: twenty times the steps of the longest public runs."""
 RECENT_NUMBERS = 20
-CUT_SHORT = Note("the last line is cut short and was left out")
+CUT_SHORT = Note("the last line is cut short and was left out", early=True)
+_NOT_FINITE = re.compile(r"(?i)(?<![a-z])(?:nan|inf|infinity)(?![a-z])")
 
 
 class Series:
     """Points in the order they were logged."""
 
-    def __init__(self, name: str, axis: str) -> None:
+    def __init__(self, name: str, axis: str, *, aside: bool = False) -> None:
         self.name, self.axis = name, axis
+        self.aside = aside
+        """A gradient norm that nobody asked for. It is read only to tell a dead run."""
         self.steps, self.values = array("q"), array("d")
         self.blanks = array("q")
         """The steps of rows that should have had a value."""
@@ -101,6 +106,11 @@ class Recording:
         """Series that the format makes losses whatever their names, each with whether it is held out."""
         self.has_cells = False
         """In a table, NaN may stand for an empty cell."""
+        self.planned: int | None = None
+        self.finished = self.at_target = self.stopped_by_nan = False
+        self.broken_gradients: list[int] = []
+        """The steps with a gradient norm that is not finite, for readers that keep no series of it."""
+        self._left_out: dict[tuple[str, bool], list[int]] = {}
         self._also = {names.key(name) for name in also}
         self._series: dict[str, Series | None] = {}
 
@@ -109,25 +119,44 @@ class Recording:
         if name not in self._series:
             if len(self._series) >= MOST_SERIES:
                 raise CannotJudge(f"it has more than the limit of {MOST_SERIES:,} series")
-            wanted = keep or name in self.losses or names.is_loss(name) or names.key(name) in self._also
-            self._series[name] = Series(name, axis) if wanted else None
+            wanted = keep or self.wants(name)
+            read = wanted or names.is_gradient_norm(name)
+            self._series[name] = Series(name, axis, aside=not wanted) if read else None
         series = self._series[name]
         if series and series.axis != axis:
             series.spoil(f"{name!r} is logged both by {series.axis} and by {axis}")
         return series
 
+    def wants(self, name: str) -> bool:
+        return name in self.losses or names.is_loss(name) or names.key(name) in self._also
+
+    def leave_out(self, line: int, holding: str, text: str = "") -> None:
+        """Count a line that cannot be read, for one note on all of its kind. A NaN in its `text` blocks a pass."""
+        self._left_out.setdefault((holding, bool(_NOT_FINITE.search(text))), [line, 0])[1] += 1
+
+    def omissions(self) -> list[Note]:
+        notes = []
+        for (holding, has_nan), (first, count) in self._left_out.items():
+            lines = f"line {first}" + f" and {count - 1} more like it" * (count > 1)
+            notes.append(Note(f"left out {lines}, with {holding}" + ", and a NaN or infinity" * has_nan, has_nan))
+        return notes
+
+    def filled(self) -> list[str]:
+        kept = (series for series in self._series.values() if series and not series.aside)
+        return [series.name for series in kept if series.steps or series.damage]
+
     def is_empty(self) -> bool:
-        return not any(series and (series.steps or series.damage) for series in self._series.values())
+        return not self.filled()
 
     def seen(self) -> list[str]:
         return list(self._series)
 
     def finish(self, name: str) -> Log:
-        curves, axes, damaged, notes = {}, {}, {}, list(dict.fromkeys(self.notes))
-        for series in self._series.values():
-            if series and series.damage:
+        curves, axes, damaged, notes = {}, {}, {}, list(dict.fromkeys([*self.notes, *self.omissions()]))
+        for series in filter(None, map(self._series.get, self.filled())):
+            if series.damage:
                 damaged[series.name] = series.damage
-            elif series and series.steps:
+            else:
                 curves[series.name], more = settle(series.name, np.asarray(series.steps), np.asarray(series.values))
                 axes[series.name] = series.axis
                 notes += more
@@ -148,5 +177,28 @@ class Recording:
                 # A row may hold an evaluation without a training step, as at the very end.
                 excused = np.concatenate([np.zeros(0, np.int64), *([] if held else evaluations)])
                 notes += blanks.note_holes(curves[each], np.asarray(series.blanks), excused)
-        others = tuple(each for each, series in self._series.items() if series is None)
-        return Log(name, self.format, curves, axes, losses, damaged, others, tuple(notes), self.seed)
+        others = tuple(each for each, series in self._series.items() if series is None or series.aside)
+        hidden_nans = self._find_hidden_nans([curves[each] for each in losses if each in curves], losses, notes)
+        read = name, self.format, curves, axes, losses, damaged, others, tuple(notes), self.seed
+        return Log(*read, self.planned, self.finished, self.at_target, hidden_nans)
+
+    def _find_hidden_nans(self, curves: list[Curve], held_out: dict[str, bool], notes: list[Note]) -> dict[str, Steps]:
+        """Adds its reasons to `notes`. A part of the loss, such as a penalty, may well be 0."""
+        found, broken = {}, self._broken_gradient_steps()
+        for curve in [curve for curve in curves if names.is_plain(curve.metric)] or curves[: len(curves) == 1]:
+            steps, reasons = dead_runs.find_hidden_nans(curve, broken[:0] if held_out[curve.metric] else broken)
+            notes += reasons
+            found[curve.metric] = steps
+        if self.stopped_by_nan and curves:
+            last = max(curves, key=lambda curve: (curve.steps[-1], len(curve.steps)))
+            found[last.metric] = np.append(found.get(last.metric, broken[:0]), last.steps[-1])
+        return {name: steps for name, steps in found.items() if len(steps)}
+
+    def _broken_gradient_steps(self) -> Steps:
+        found = [np.asarray(self.broken_gradients, np.int64)]
+        for series in self._series.values():
+            if series and series.steps and names.is_gradient_norm(series.name):
+                norm = Curve(series.name, np.asarray(series.steps), np.asarray(series.values))
+                if not (self.has_cells and blanks.without_filler(norm)):
+                    found.append(norm.steps[~np.isfinite(norm.values)])
+        return np.concatenate(found)

@@ -1,6 +1,8 @@
 """Rows of named values, whether from a table or from JSON: which is the step, the run, and each series."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -52,6 +54,7 @@ class Layout:
         self._step: int | None
         _, self._axis, self._step = min(ranks) if ranks else (0, "step", None)
         self._seed, self._split, self._value = find(["seed"]), find(SPLIT_COLUMNS), find(["value"])
+        self._total, self._last_total = find(names.TOTALS), object()
         self._metric = None if self._value is None else find(METRIC_COLUMNS)
         self._labels = [index for index in (find(RUN_COLUMNS), self._seed) if index is not None]
         taken = {self._step, self._split, *self._labels}
@@ -68,6 +71,7 @@ class Layout:
         self._context = [index for index in (*self._labels, self._split, self._metric) if index is not None]
         self._last_filled: dict[int, Sequence[object]] = {}
         self._targets: dict[tuple[str, ...], list[tuple[int, Series]]] = {}
+        self._owners: dict[tuple[str, ...], set[Recording]] = defaultdict(set)
 
     def add(self, row: Sequence[object], number: int) -> None:
         """`row` is as long as the header."""
@@ -77,7 +81,7 @@ class Layout:
         try:
             if self._step is None:
                 raise ValueError("there is no step; add one named `step`")
-            step = numbers.parse_step(row[self._step], commas_group=self._commas_group)
+            step, total = numbers.step_and_total(row[self._step], commas_group=self._commas_group)
         except ValueError as error:
             for index, series in targets:
                 if row[index] is not None and str(row[index]).strip():
@@ -85,6 +89,8 @@ class Layout:
             return
         for index, series in targets:
             self._add_cell(series, step, row, index, number)
+        if total is not None or self._total is not None:
+            self._plan(row, total)
 
     def add_block(self, rows: Sequence[Sequence[Any]], numbered: Sequence[int]) -> bool:
         """What `add` does for each row, but column by column, which is faster. Returns false if it must decline."""
@@ -104,7 +110,15 @@ class Layout:
                     self._add_cell(series, step, row, index, number)
             elif len(kept) == len(steps):
                 self._last_filled[index] = rows[-1]
+        for row in rows[-2:] if self._total is not None else ():
+            self._plan(row, None)
         return True
+
+    def has_step(self, row: Sequence[object]) -> bool:
+        try:
+            return self._step is not None and numbers.step_and_total(row[self._step], commas_group=True)[0] >= 0
+        except (ValueError, IndexError):
+            return False
 
     def ends_cut(self, row: Sequence[str], last: int) -> bool:
         """Whether the cell at `last`, with which the file ends, matters and has lost its end."""
@@ -116,7 +130,16 @@ class Layout:
             ends = [series.steps[-2:] for _, series in self._find_targets(row) if len(series.steps) > 1]
             return any(before < latest and len(cell.strip()) < len(str(latest)) for before, latest in ends)
         wanted = [series for index, series in self._find_targets(row) if index == last and cell.strip()]
-        return any(numbers.looks_cut(cell, series.recent) for series in wanted)
+        return any(numbers.looks_cut(cell, series.recent) for series in wanted if not series.aside)
+
+    def _plan(self, row: Sequence[object], total: int | None) -> None:
+        """A column that changes from row to row counts something else than the steps to take."""
+        if total is None and self._total is not None:
+            cell, before, self._last_total = row[self._total], self._last_total, row[self._total]
+            with suppress(ValueError):
+                total = numbers.parse_step(cell, commas_group=self._commas_group) if cell == before else None
+        for recording in self._owners[self._context_of(row)] if total and self._axis == "step" else ():
+            recording.planned = total
 
     def _add_cell(self, series: Series, step: int, row: Sequence[object], index: int, number: int) -> None:
         if series.add_cell(step, row[index], self._place, number):
@@ -132,10 +155,13 @@ class Layout:
         return any(before in ("", None) and now not in ("", None) for before, now in zip(last, row, strict=False))
 
     def _find_targets(self, row: Sequence[object]) -> list[tuple[int, Series]]:
-        context = tuple([str(row[index]) for index in self._context]) if self._context else ()
+        context = self._context_of(row)
         if context not in self._targets:
             self._targets[context] = self._new_targets(row)
         return self._targets[context]
+
+    def _context_of(self, row: Sequence[object]) -> tuple[str, ...]:
+        return tuple([str(row[index]) for index in self._context]) if self._context else ()
 
     def _new_targets(self, row: Sequence[object]) -> list[tuple[int, Series]]:
         """The series that each cell of such a row goes to."""
@@ -151,6 +177,7 @@ class Layout:
         targets: list[tuple[int, Series]] = []
         for column in columns:
             recording = self._recording(column.run or label)
+            self._owners[self._context_of(row)].add(recording)
             recording.seed = text(self._seed) or None
             name = f"{split} {column.series}" if split and not names.is_held_out(column.series) else column.series
             if self._only_value and self._metric is None and column.index == self._value:

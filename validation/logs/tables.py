@@ -8,6 +8,8 @@ from itertools import islice
 
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import names, numbers
+from fp8gate.validation.logs.console.endings import is_crash
+from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import CUT_SHORT
 from fp8gate.validation.logs.records import BLOCK_ROWS, Layout, Runs
 
@@ -53,13 +55,19 @@ def find_shape(head: str) -> Shape | None:
 
 def read(lines: Iterable[str], shape: Shape, also: Collection[str]) -> Runs:
     table = _Table(shape, also)
-    rows = _numbered_rows(lines, shape)
+    rows = _numbered_rows(lines, shape, table)
     while block := list(islice(rows, BLOCK_ROWS)):
         cells, numbered, texts = zip(*block, strict=True)
         regular = texts[-1].endswith("\n") and set(map(len, cells)) == {table.last_width} == {len(shape.header)}
-        if not (regular and table.layout.add_block(cells, numbered)):
+        if regular and table.layout.add_block(cells, numbered):
+            table.crash = None
+        else:
             for row, number, line in block:
                 table.add(row, number, line)
+    for recording in table.runs.values():
+        recording.notes += [table.crash] if table.crash else []
+        for omission in table.left_out:
+            recording.leave_out(*omission)
     return table.runs
 
 
@@ -68,6 +76,9 @@ class _Table:
         self.runs: Runs = {}
         self.layout = Layout(shape.header, self.runs, "table", also, place="line", commas_group=shape.delimiter == ",")
         self.last_width = 0
+        self.left_out: list[tuple[int, str, str]] = []
+        self.crash: Note | None = None
+        """Set while the last row is followed by text that tells of one."""
         self._header = [name.strip() for name in shape.header]
         self._spaces = shape.delimiter == SPACES
 
@@ -79,7 +90,7 @@ class _Table:
             if [name.strip() for name in row] != self._header:
                 raise CannotJudge(f"line {number} starts a table with other columns; save it as its own file")
             return
-        if not self.last_width and not _DIGIT.search(line):
+        if not self.last_width and not any(_DIGIT.search(cell) or numbers.is_number(cell) for cell in row):
             return  # A row of units, or a rule under the header.
         if cells > width and any(map(str.strip, row[width:])):
             raise CannotJudge(
@@ -94,22 +105,39 @@ class _Table:
         if cells < width and self._spaces:
             raise CannotJudge(f"line {number} has {cells} of {width} fields, and spaces cannot show which is blank")
         self.layout.add(row, number)
-        self.last_width = cells
+        if self.layout.has_step(row):
+            self.last_width, self.crash = cells, None
+            return
+        self.left_out.append((number, "no step", line))
+        if is_crash(line):
+            self.crash = Note(f"line {number}, after the last step, tells of a crash", early=True)
+
+    def looks_like_a_row(self, line: str, delimiter: str) -> bool:
+        cells = _cells(line, delimiter)
+        return len(cells) == len(self._header) and self.layout.has_step(cells)
 
 
-def _numbered_rows(lines: Iterable[str], shape: Shape) -> Iterator[tuple[list[str], int, str]]:
+def _numbered_rows(lines: Iterable[str], shape: Shape, table: _Table) -> Iterator[tuple[list[str], int, str]]:
     """Each row under the header, with the number and the text of its last line."""
-    line, number = "", shape.first_line
+    line, number, done = "", shape.first_line, shape.first_line
 
     def track() -> Iterator[str]:
-        nonlocal line, number
+        nonlocal line, number, done
         for line in islice(lines, shape.first_line, None):
             number += 1
-            if not line.startswith(_COMMENTS):
-                yield line
+            if number > done + 1:  # Inside a quoted cell.
+                if table.looks_like_a_row(line, shape.delimiter):
+                    raise CannotJudge(f"line {done + 1} opens a quote that takes in the row in line {number}; close it")
+            elif line.startswith(_COMMENTS) and not table.looks_like_a_row(line, shape.delimiter):
+                if len(_cells(text := line.lstrip("# "), shape.delimiter)) == len(shape.header) and _DIGIT.search(text):
+                    table.left_out.append((number, "a # at its start", text))
+                done = number
+                continue
+            yield line
 
     try:
         for row in _rows(track(), shape.delimiter):
+            done = number
             yield row, number, line
     except csv.Error as error:
         raise CannotJudge(f"line {number}: {error}") from error
@@ -128,13 +156,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return []
 
 
+def _is_step(cell: str) -> bool:
+    return numbers.is_number(cell.partition("/")[0])
+
+
 def _heads(header: Sequence[str], rows: Sequence[Sequence[str]], delimiter: str) -> bool:
     """Whether `header` names a step that one of the first rows holds."""
     steps = [index for index, name in enumerate(header) if names.axis_rank(name)]
-    if len(header) < 2 or not steps or any(map(numbers.is_number, header)):
+    if len(header) < 2 or not steps or any(numbers.is_number(name) or "':" in name for name in header):
         return False
     return any(
-        len(row) > step and numbers.is_number(row[step]) and (delimiter != SPACES or len(row) == len(header))
+        len(row) > step and _is_step(row[step]) and (delimiter != SPACES or len(row) == len(header))
         for row in rows
         for step in steps
     )

@@ -56,7 +56,7 @@ def read(blocks: Iterable[bytes], recording: Recording, also: Collection[str], p
     """Add the file's scalars to `recording`, with `prefix` before their tags."""
     from google.protobuf.message import DecodeError
 
-    marks = [*names.LOSS_WORDS, *(max(names.words(name), key=len, default="") for name in also)]
+    marks = [*names.LOSS_WORDS, "norm", *(max(names.words(name), key=len, default="") for name in also)]
     wanted = re.compile(b"|".join(re.escape(mark.encode()) for mark in marks))
     known: dict[bytes, Series | None] = {}
     event, count = _event_class()(), 0
@@ -119,7 +119,7 @@ def _batches(blocks: Iterable[bytes], recording: Recording) -> Iterator[list[byt
         data, skip = data[start:], max(0, start - len(data))
         yield batch
     if data or skip:
-        recording.notes.append(Note("the last record is cut short and was left out"))
+        recording.notes.append(Note("the last record is cut short and was left out", early=True))
 
 
 def _verify(records: list[bytes]) -> None:

@@ -105,8 +105,11 @@ def test_the_same_run_twice_is_refused(runs, copy, side):
         judged(*sides)
 
 
-def test_different_lengths_warn_or_hold_back_a_pass(runs):
+def test_different_lengths_hold_back_a_pass_unless_runs_stop_at_a_target(runs):
     verdict, found = judged(runs(3) + runs(1, last=900), runs(4))
+    assert (verdict, found["length"].status) == ("inconclusive", "inconclusive")
+    assert "--until 900" in found["length"].message
+    verdict, found = judged([*runs(3), replace(runs(1, last=900)[0], at_target=True)], runs(4))
     assert (verdict, found["length"].status) == ("pass", "warn")
     assert "step 900" in found["parity"].message
     short, full = runs(4, last=500), runs(4)

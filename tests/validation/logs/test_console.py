@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from fp8gate.validation.logs import console
+from fp8gate.validation.logs.console import reader as console
 from fp8gate.validation.logs.log import ENDS_IN_TRACEBACK
 
 MEGATRON = (
@@ -51,6 +51,21 @@ TRAINERS = {
     "tag after": ["Step {s} | train | loss {t}", "Step {s} | val | loss {v}"],
     "held-out first": ["step {s}: val loss {v}, loss {t}"],
     "dictionaries": ["{{'loss': {t}, 'eval_loss': {v}, 'step': {s}}}"],
+    "ms-swift": ["{{'loss': {t}, 'eval_loss': {v}, 'epoch': 0.1, 'global_step/max_steps': '{s}/2000'}}"],
+    "primus for mlperf": [
+        "step {s} | loss: {t} | lr: 2.00e-04 | samples: 512",
+        "[MLPerf] Validation loss at step {s}: {v} (target: 0.586000)",
+    ],
+    "olmo": [
+        "2026-01-02 09:59:26.181 host:0  olmo.train:908  INFO    [step={s}/2000,epoch=0]",
+        "    optim/total_grad_norm=231.7",
+        "    train/CrossEntropyLoss={t}",
+        "    train/ZLoss=0.0012",
+        "    train/Perplexity=195,153",
+        "INFO [eval_step=8/8]",
+        "    eval/c4_en-validation/CrossEntropyLoss={v}",
+    ],
+    "olmo-core": ["[step={s}/2000,epoch=1,eta=2h]", "    train/CE loss={t}", "    eval/lm/c4/CE loss={v}"],
     "mllog": [EVENT % ("train_loss", "{t}"), EVENT % ("eval_accuracy", "{v}"), "step 3 loss 1.0"],
 }
 TRAINING = {step: round(11 - step / 150, 3) for step in range(5, 1200, 119)}
@@ -156,6 +171,23 @@ def test_megatrons_seed_and_closing_evaluations(read, points):
 def test_nemo_repeats_its_last_evaluation(read, points):
     text = "".join(TRAINERS["nemo"][0].format(s=step, t=5, v=4.5 - step // 4) + "\n" for step in range(8))
     assert points(read(text).held_out()) == {0: 4.5, 4: 3.5}
+
+
+@pytest.mark.parametrize(
+    ("line", "blocks"),
+    [
+        ("loss 2.5", False),
+        ("skipping this batch, loss: nan", True),
+        ("step 2 loss: None", False),
+        ("step 2.5 loss 2.5", False),
+        ("step 2 loss 2.5 " + "x" * 10_000, False),
+    ],
+    ids=range(5),
+)
+def test_no_loss_is_left_out_without_a_word(read, points, line, blocks):
+    log = read(f"settings: loss 1.0\nstep 1 loss 3.0\n{line}\n{line}\nstep 3 loss 2.0\n")
+    assert points(log.training()) == {1: 3, 3: 2}
+    assert [("left out line 3 and 1 more" in note.message, note.blocks) for note in log.notes] == [(True, blocks)]
 
 
 def test_any_number_can_be_asked_for(read):

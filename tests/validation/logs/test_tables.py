@@ -56,6 +56,11 @@ TABLES = {
         "{s},1,{v},0,99", "train/global_step,a - _step,a - val/loss,a - val/loss__MIN,a - val/loss__MAX\n"
     ),
     "nested": rows('{{"step": {s}, "eval": {{"loss": {v}}}}}'),
+    "steps of a total": rows("{s}/1200,{v}", "step,val_loss\n"),
+    "ms-swift": rows('{{"eval_loss": {v}, "epoch": 0.1, "global_step/max_steps": "{s}/1200"}}'),
+    "json steps of a total": rows('{{"step": "{s}/1200", "val_loss": {v}}}'),
+    "cells of several lines": rows('{s},{v},"a note\n# of three\nlines"', "step,val_loss,note\n"),
+    "names that start with #": rows("7,{s},{v}", "job,step,val_loss\n").replace("7,500", "#N/A,500"),
     "array": json.dumps(RECORDS),
     "columns": json.dumps({"step": list(LOSS), "val_loss": list(LOSS.values())}),
     "trainer state": json.dumps({"log_history": [*RECORDS, {"step": 1200, "train_loss": 9}]}, indent=2),
@@ -102,6 +107,7 @@ def test_an_unnamed_value_is_the_training_loss(read, points, text):
         (CSV.replace("lr", "val_loss"), "two columns"),
         (CSV.replace("val_loss", "reward"), "'reward', 'lr' with --metric"),
         (CSV + "step,lr,val_loss\n1300,0.5,2\n", "other columns"),
+        (CSV.replace("11.375,0.5", '11.375,"0.5'), "line 4 opens a quote"),
         (CSV + "mean,10.5,0.5\n", "the step 'mean'"),
         (JSONL.replace('"step": 300', '"step": 3{'), "line 3 is not valid JSON"),
         (JSONL.replace('"step": 300, ', ""), "line 3: there is no step"),
@@ -151,6 +157,26 @@ def test_filler_between_evaluations_is_no_nan(read, points, filler):
     assert not any(note.blocks for note in log.notes)
     for step in (500, 3000):
         assert math.isnan(points(read(text.replace(f"\n{step},3,2\n", f"\n{step},3,NaN\n")).held_out())[step])
+
+
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        (CSV + "#1300,nan,0.5\n", True),
+        (CSV + "#1300,2.5,0.5\n", False),
+        (CSV + "restarted\n", False),
+        (JSONL + "[1300, NaN]\n", True),
+    ],
+    ids=range(4),
+)
+def test_no_row_is_left_out_without_a_word(read, points, text, blocks):
+    log = read(text)
+    assert points(log.held_out()) == LOSS
+    assert [("left out line 1" in note.message, note.blocks) for note in log.notes] == [(True, blocks)]
+
+
+def test_a_nan_in_a_first_row_of_several_lines_is_kept(read):
+    assert math.isnan(read('step,loss,note\n1,nan,"one\ntwo"\n2,3.5,x\n3,3.4,x\n').training().values[0])
 
 
 def test_golden_padding_is_dropped_but_a_real_nan_is_kept(read, points):

@@ -17,7 +17,7 @@ LEAST_LOGGED = 0.9
 
 def read_curves(file: Path, engine: CommandConfig, request: Request) -> tuple[dict[str, Curve], list[str]]:
     """Also returns why the log may hide a failure. Raises `CannotJudge` for a run of another length."""
-    log = read_log(file, also=[*GRADIENT_NORMS, *filter(None, (engine.metric, engine.metric_in_bf16))])
+    log = read_log(file, also=[*GRADIENT_NORMS, *filter(None, (engine.metric, engine.metric_in_bf16))]).revealed()
     if (training := log.training()) is None:
         raise CannotJudge(f"{file} has no training loss; {log.contents()}")
     found = {TRAIN_LOSS: training}

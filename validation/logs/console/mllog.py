@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import numbers
+from fp8gate.validation.logs.console.templates import Template
 from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import CUT_SHORT, Recording
-from fp8gate.validation.logs.templates import Template
 
 MARKER = ":::MLLOG"
 QUALITY = "eval_accuracy"
@@ -21,6 +21,8 @@ class Reader:
         self._recording = Recording("MLPerf mllog", also)
         self._decode = json.JSONDecoder().raw_decode
         self._quality: Sequence[float] | None = None
+        self._status: str | None = None
+        """Empty from the run's start until it stops."""
 
     def add(self, line: str, number: int) -> Template | None:
         """Read a line, and return its template if it is a plain value at a step."""
@@ -35,8 +37,10 @@ class Reader:
             return None
         if name == "seed":
             self._recording.seed = self._recording.seed or str(value)
-        elif name == "run_stop" and metadata.get("status", "success") != "success":
-            self._recording.notes.append(Note(f"the run stopped with status {metadata['status']!r}"))
+        elif name == "run_start":
+            self._status = ""
+        elif name == "run_stop":
+            self._status = str(metadata.get("status", "success"))
         axis = next((axis for axis in AXES if axis in metadata), None)
         if axis is None or value is None:
             return None
@@ -56,6 +60,10 @@ class Reader:
         return None
 
     def finish(self) -> Recording:
+        self._recording.at_target = self._status == "success"
+        if self._status not in (None, "success"):
+            message = f"the run stopped with status {self._status!r}" if self._status else "it has no run_stop event"
+            self._recording.notes.append(Note(message, early=True))
         values = self._quality
         if values is not None and not (values and values[0] < values[-1] <= 1):
             self._recording.losses[QUALITY] = True  # A true accuracy would rise, and stay under 1.

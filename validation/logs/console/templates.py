@@ -22,8 +22,14 @@ class Template:
     step: slice | None = None
     values: tuple[tuple[Series, slice, bool], ...] = ()
     """The flag marks a value that is printed again on every line until it changes."""
-    zero: int | None = None
-    """The place of a digit that is 0 wherever the template holds."""
+    fixed: tuple[tuple[slice, str], ...] = ()
+    """Digits that must be the same for the template to hold, such as a count of skipped steps that is 0."""
+
+    def holds(self, line: str) -> bool:
+        for place, digits in self.fixed:  # noqa: SIM110 - this runs for every line, and `all` takes twice as long.
+            if line[place] != digits:
+                return False
+        return True
 
     def apply(self, line: str, step: int) -> None:
         for series, place, repeats in self.values:
@@ -39,7 +45,7 @@ class Trail:
 
     step: tuple[int, int] | None = None
     values: list[tuple[Series, tuple[int, int], bool]] = field(default_factory=list)
-    zero: int | None = None
+    fixed: list[tuple[int, int]] = field(default_factory=list)
     regular: bool = True
     """Any line of the same pattern would be read the same way."""
 
@@ -51,9 +57,9 @@ class Trail:
         places = list(range(len(raw)))
         for colour in reversed(list(COLOUR.finditer(raw))):
             del places[colour.start() : colour.end()]
-        spans = [self.step, *(span for _, span, _ in self.values)]
+        spans = [self.step, *(span for _, span, _ in self.values), *self.fixed]
         if len(places) != len(line) or any(places[stop - 1] - places[start] >= stop - start for start, stop in spans):
             return None
         step, *cuts = (slice(places[start], places[stop - 1] + 1) for start, stop in spans)
-        values = tuple((series, cut, repeats) for (series, _, repeats), cut in zip(self.values, cuts, strict=True))
-        return Template(step, values, None if self.zero is None else places[self.zero])
+        values = tuple((series, cut, repeats) for (series, _, repeats), cut in zip(self.values, cuts, strict=False))
+        return Template(step, values, tuple((cut, raw[cut]) for cut in cuts[len(values) :]))

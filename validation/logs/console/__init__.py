@@ -1,0 +1,1 @@
+"""What trainers print to the terminal."""

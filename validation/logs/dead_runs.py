@@ -28,9 +28,9 @@ def find_hidden_nans(curve: Curve, broken_gradients: Steps) -> tuple[Steps, list
         return steps, note("is 0 throughout: the run is dead, or this is the log of a rank that computes no loss")
     if start is not None and _is_sudden(curve, start):
         return steps[start:], note(f"drops to 0 at step {steps[start]} and stays there, which stands for NaN")
-    for start in np.flatnonzero(zero[1:] & ~zero[:-1]) + 1:
-        if _is_sudden(curve, int(start)):
-            return steps[:0], note(f"drops to 0 at step {steps[start]}, as trainers log a NaN or a skipped step")
+    for drop in np.flatnonzero(zero[1:] & ~zero[:-1]) + 1:
+        if _is_sudden(curve, int(drop)):
+            return steps[:0], note(f"drops to 0 at step {steps[drop]}, as trainers log a NaN or a skipped step")
     return steps[:0], []
 
 

@@ -173,10 +173,10 @@ class Recording:
                     notes.append(Note(f"{each} is NaN between its regular evaluations; read as blank", series=each))
         evaluations = [curves[each].steps for each, held in losses.items() if held and each in curves]
         for each, held in losses.items():
-            if each in curves and (series := self._series[each]) and series.blanks:
+            if each in curves and (cells := self._series[each]) and cells.blanks:
                 # A row may hold an evaluation without a training step, as at the very end.
                 excused = np.concatenate([np.zeros(0, np.int64), *([] if held else evaluations)])
-                notes += blanks.note_holes(curves[each], np.asarray(series.blanks), excused)
+                notes += blanks.note_holes(curves[each], np.asarray(cells.blanks), excused)
         others = tuple(each for each, series in self._series.items() if series is None or series.aside)
         hidden_nans = self._find_hidden_nans([curves[each] for each in losses if each in curves], losses, notes)
         read = name, self.format, curves, axes, losses, damaged, others, tuple(notes), self.seed

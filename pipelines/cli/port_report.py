@@ -127,7 +127,7 @@ def _quantise(
         meter.say(f"calibrating on {settings.data}")
         seen = _calibrate(source, settings)
         amaxes = seen.amaxes(selection.layers, scheme)
-        cached = len(seen.cache) * scheme.kv_cache
+        cached = sum(not name.endswith(".input_scale") for name in amaxes)
         message = f"{len(amaxes) - cached} activation and {cached} KV-cache scales from {seen.tokens:,} tokens"
         few = seen.tokens < FEW_TOKENS
         message += "; that is few, so expect clipping" * few

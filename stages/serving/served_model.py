@@ -21,6 +21,8 @@ from fp8gate.stages.serving.checkpoint.stacked_experts import unstack_experts
 from fp8gate.stages.training.linear_layers import Layout
 from fp8gate.validation.errors import CannotJudge
 
+MAKES_LATENT, EXPANDS_LATENT = "kv_a_proj_with_mqa", "kv_b_proj"
+
 
 @dataclass(frozen=True, eq=False)
 class Static:
@@ -82,6 +84,8 @@ class Served:
         self.layout, self.device = layout, device
         self._variant, self._running = BF16, [""]
         self._watcher: Watcher | None = None
+        self._rotary_widths = _latent_attention(layout.plain)
+        self._unseen = {(attention, part) for attention in self._rotary_widths for part in ("latent", "rotary")}
         elsewhere = {
             id(each)
             for name, each in model.named_parameters(remove_duplicate=False)
@@ -102,9 +106,14 @@ class Served:
             vars(experts)["forward"] = functools.partial(_one_by_one, experts)
         self.model = model.to(device)
 
+    @property
+    def sees_whole_cache(self) -> bool:
+        """False until both parts of every latent cache have passed by. A scale for one part could clip the other."""
+        return not self._unseen
+
     def logits(self, tokens: Tensor, variant: Variant = BF16, watcher: Watcher | None = None) -> Tensor:
         self._variant, self._watcher = variant, watcher
-        with _replacing(self.model, variant.others), _Attention(self._cached):
+        with _replacing(self.model, variant.others), _Attention(self._through_cache):
             output = self.model(tokens.to(self.device))
         logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
@@ -112,9 +121,21 @@ class Served:
         return logits.float()
 
     def _linear(self, name: str, layer: nn.Linear, x: Tensor) -> Tensor:
+        attention, _, leaf = name.rpartition(".")
+        if leaf == EXPANDS_LATENT and attention in self._rotary_widths:
+            self._unseen.discard((attention, "latent"))
+            x = self._cached("k", x)
         x, fp8 = rounded(x), self._variant.layers.get(name)
         y = rounded(fp8(x, layer.bias) if fp8 else functional.linear(x, layer.weight.float(), layer.bias))
         return self._watcher(name, x, y) if self._watcher else y
+
+    def _through_cache(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Of latent attention's keys and values, only the rotary end of the keys is cached as it is."""
+        if (width := self._rotary_widths.get(self._running[-1])) is None:
+            return self._cached("k", key), self._cached("v", value)
+        self._unseen.discard((self._running[-1], "rotary"))
+        expanded, rotary = key.split([key.shape[-1] - width, width], -1)
+        return torch.cat([expanded, self._cached("k", rotary)], -1), value
 
     def _cached(self, which: str, x: Tensor) -> Tensor:
         name, exact = f"{self._running[-1]}.{which}", rounded(x)
@@ -131,7 +152,7 @@ class Served:
 class _Attention(TorchFunctionMode):
     """Passes keys and values through the cache where attention reads them, which is after any rotation."""
 
-    def __init__(self, cached: Callable[[str, Tensor], Tensor]) -> None:
+    def __init__(self, cached: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
         super().__init__()
         self.cached = cached
 
@@ -140,7 +161,20 @@ class _Attention(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         named = dict(zip(("query", "key", "value"), args, strict=False)) | (kwargs or {})
         query, key, value = named.pop("query"), named.pop("key"), named.pop("value")
-        return func(query, self.cached("k", key), self.cached("v", value), *args[3:], **named)
+        return func(query, *self.cached(key, value), *args[3:], **named)
+
+
+def _latent_attention(layers: Mapping[str, nn.Linear]) -> dict[str, int]:
+    """The modules of DeepSeek's multi-head latent attention, each with the width of its rotary key.
+
+    vLLM caches the normalised latent and the rotary key, both under `k_scale`, and never the expanded keys and values.
+    """
+    widths = {}
+    for name, layer in layers.items():
+        attention, _, leaf = name.rpartition(".")
+        if leaf == EXPANDS_LATENT and (compressing := layers.get(f"{attention}.{MAKES_LATENT}")):
+            widths[attention] = compressing.out_features - layer.in_features
+    return widths
 
 
 def _one_by_one(experts: nn.Module, x: Tensor, offsets: Tensor) -> Tensor:

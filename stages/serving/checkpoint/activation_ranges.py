@@ -28,7 +28,7 @@ class Calibration:
     inputs: dict[str, float]
     """By linear layer. One that no token reached is absent."""
     cache: dict[str, float]
-    """By attention module, with `.k` or `.v` appended."""
+    """By attention module, with `.k` or `.v` appended. Latent attention has only `.k`."""
     tokens: int
 
     def input_amax(self, layer: str) -> float:
@@ -44,7 +44,9 @@ class Calibration:
         if scheme.kv_cache and not self.cache:
             raise CannotJudge("the model's attention is not torch's, so its KV cache cannot be seen; add --no-kv-cache")
         inputs = {f"{name}.input_scale": self.input_amax(name) for name in layers if scheme.static}
-        return inputs | {f"{name}_scale": value for name, value in self.cache.items() if scheme.kv_cache}
+        # Loaders expect both scales, even where one cache holds keys and values.
+        cache = {f"{name[:-1]}v": value for name, value in self.cache.items()} | self.cache
+        return inputs | {f"{name}_scale": value for name, value in cache.items() if scheme.kv_cache}
 
 
 @torch.no_grad()
@@ -67,7 +69,7 @@ def calibrate(served: Served, batches: Iterable[Tensor]) -> Calibration:
         if not math.isfinite(value):
             raise CannotJudge(f"in BF16 the input of {name} is already NaN or infinite, so it cannot be calibrated")
         (inputs if name in served.layout.plain else cache)[name] = float(value)
-    return Calibration(inputs, cache, tokens)
+    return Calibration(inputs, cache if served.sees_whole_cache else {}, tokens)
 
 
 def calibrate_folder(

@@ -140,9 +140,14 @@ def _geometry(codes: Stored, scale: Stored) -> tuple[tuple[int, int, int], tuple
     if len(codes.shape) > 3 and scale.shape[0] == scale.count == codes.shape[0]:
         return (1, scale.count, math.prod(codes.shape[1:])), (1, scale.count, 1)
     stack = codes.shape[:-2]
-    grid = (*scale.shape[len(stack) :], 1, 1)[:2]
-    by_row = len(scale.shape) == len(codes.shape) - 1
-    if len(codes.shape) < 2 or scale.shape[: len(stack)] != stack or len(scale.shape) > len(codes.shape):
+    sides = scale.shape[len(stack) :]
+    # Some tools keep an axis of one for each side of a block, as in ModelOpt's [rows, 1, columns, 1].
+    if len(sides) == 4 and sides[1] == sides[3] == 1:
+        sides = sides[::2]
+    elif len(sides) > 2 and math.prod(sides[2:]) == 1:
+        sides = sides[:2]
+    grid, by_row = (*sides, 1, 1)[:2], len(sides) == 1
+    if len(codes.shape) < 2 or scale.shape[: len(stack)] != stack or len(sides) > 2:
         raise _misfit(codes, scale)
     if by_row and grid[0] not in (1, codes.shape[-2]):
         raise _misfit(codes, scale)

@@ -20,8 +20,12 @@ FUSED = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("wq_a", "wkv", "wgate"),
+    ("key_proj", "value_proj"),
 )
-"""Layers that servers join into one GEMM."""
+"""Layers that vLLM joins into one GEMM, if they have the same parent."""
 PER_TENSOR = Scheme(weights="tensor").recipe
 
 

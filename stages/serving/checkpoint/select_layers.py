@@ -20,8 +20,10 @@ STAY_WIDE = (
     *("*embed*", "*_emb", "emb", "*wte", "*wpe", "shared", "*relative_attention_bias"),
     *("*router*", "*.gate", "*expert_gate", "*norm*"),
     *("*vision*", "*visual*", "*audio_tower*", "*projector*"),
+    *("*.eh_proj", "*.mtp_linear_proj*", "*.mtp_layers.*.input_proj"),
 )
-"""Output heads, embeddings, routers, and the encoders of other media."""
+"""Output heads, embeddings, routers, encoders of other media, and multi-token prediction's inputs, which vLLM cannot
+load in FP8."""
 
 
 @dataclass(frozen=True)

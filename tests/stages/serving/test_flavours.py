@@ -107,6 +107,39 @@ def test_ragged_blocks_and_stacked_experts_in_small_pieces(saved, port, tmp_path
     assert all(name in load_file(tmp_path / "out" / file) for name, file in index["weight_map"].items())
 
 
+@pytest.mark.parametrize(
+    ("stack", "stored"), [((), (2, 1, 3, 1)), ((), (2, 3, 1)), ((), (2, 3, 1, 1)), ((4,), (4, 2, 1, 3, 1))], ids=str
+)
+def test_a_grid_of_scales_may_keep_axes_of_one(saved, port, tmp_path, stack, stored):
+    random = torch.Generator().manual_seed(0)
+    weight, grid = torch.randn(*stack, 32, 48, generator=random).to(OCP), torch.rand(*stack, 2, 3, generator=random)
+    source = saved({"a.weight": weight, "a.weight_scale": grid.view(stored)})
+    expected = dequantised({"a.weight": weight, "a.weight_scale": grid}, block=(16, 16))
+    for flavour in ("fnuz", "ocp"):
+        assert port(source, tmp_path / flavour, "--to", flavour)["code"] == 0
+        written = read(source := tmp_path / flavour)
+        assert written["a.weight_scale"].shape == stored
+        written["a.weight_scale"] = written["a.weight_scale"].view(grid.shape)
+        np.testing.assert_array_equal(dequantised(written, block=(16, 16)), expected)
+
+
+@pytest.mark.parametrize("pair", [("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")])
+def test_the_pairs_of_qwens_linear_attention_are_one_layer_each(saved, port, tmp_path, pair):
+    first, second = (f"model.linear_attn.{name}.weight" for name in pair)
+    source = saved({first: torch.ones(4, 4), second: torch.full((4, 4), 7.0), "model.out.weight": torch.ones(4, 4)})
+    port(source, tmp_path / "shared", "--to", "ocp", "--weights", "tensor")
+    assert [float(read(tmp_path / "shared")[f"{name}_scale"]) for name in (first, second)] == [7 / 448] * 2
+    report = port(source, tmp_path / "excluded", "--to", "ocp", "--exclude", f"*.{pair[1]}")
+    assert list(report["tensors"]) == ["model.out.weight"]
+
+
+def test_the_input_of_multi_token_prediction_stays_in_bf16(saved, port, tmp_path):
+    wide = ["model.layers.61.eh_proj", "model.mtp_layers.0.input_proj", "model.mtp_linear_proj.0"]
+    source = saved({f"{name}.weight": torch.ones(4, 4) for name in (*wide, "model.layers.61.o_proj")}, config={})
+    assert list(port(source, tmp_path / "out", "--to", "ocp")["tensors"]) == ["model.layers.61.o_proj.weight"]
+    assert set(wide) < set(json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]["ignore"])
+
+
 def test_static_scales_and_the_config_follow_and_nothing_else_does(saved, port, tmp_path):
     doubled = ["a.weight_scale", "a.input_scale", "attn.k_scale", "attn.v_scale", "attn.k_proj.output_scale"]
     source = {name: torch.tensor([0.25]) for name in (*doubled, "a.input_scale_ub", "logit_scale", "a.bias")}

@@ -1,5 +1,8 @@
 # Copy to .github/workflows/fp8gate.yml. The runner has a GPU, and fp8gate in your training environment.
-# Judging a commit runs its code, so this never runs for pull requests from forks.
+#
+# Judging a commit runs its code on your runner, and this file cannot keep forks off it: a pull request brings its own
+# copy, and can drop the `if` below. Use a private repository whose forks may not run workflows, or require approval
+# for all external contributors under Settings > Actions > General, and read their changes before you approve.
 name: fp8gate
 
 on:
@@ -17,6 +20,7 @@ concurrency:
 
 jobs:
   fp8gate:
+    # Only spares you a pointless job for a fork's pull request, which gets no secrets.
     if: github.event_name == 'push' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: [self-hosted, linux]
     timeout-minutes: 720
@@ -32,8 +36,14 @@ jobs:
           fetch-depth: 0
           persist-credentials: false
 
+      # Dependabot's pull requests get only Dependabot's secrets. Without the team's store, its failures would go unseen.
+      - name: Require the store
+        run: ': "${MLFLOW_TRACKING_URI:?is empty; add it to the secrets of this job}"'
+
+      # A fail (1) or an inconclusive verdict (3) is left to the gate, which knows of waivers and other flows.
       - name: Judge
-        run: fp8gate run "profile=$PROFILE" --commit HEAD --once --json "$RUNNER_TEMP/run.json"
+        run: |
+          fp8gate run "profile=$PROFILE" --commit HEAD --once --json "$RUNNER_TEMP/run.json" || [[ $? == [13] ]]
 
       - name: Summarise
         if: ${{ !cancelled() }}

@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 import shutil
@@ -6,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from fp8gate.pipelines.cli.entry import parse
 
@@ -28,5 +30,30 @@ def test_actionlint_accepts_the_workflow():
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_its_commands_are_ones_that_fp8gate_takes(name):
-    lines = re.findall(r"(?:run:|-) fp8gate (.+)", (FOLDER / name).read_text())
+    lines = re.findall(r"(?m)^ +(?:run: |- )?fp8gate ([^|\n]+)", (FOLDER / name).read_text())
     assert [parse(shlex.split(line)).commit for line in lines] == ["HEAD", "HEAD"]
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+@pytest.mark.parametrize(
+    ("store", "run", "gate", "green"),
+    [
+        ("s", 0, 0, True),
+        ("s", 1, 0, True),
+        ("s", 1, 1, False),
+        ("s", 3, 3, False),
+        ("s", 2, 0, False),
+        ("", 0, 0, False),
+    ],
+    ids=["pass", "waived", "fail", "inconclusive", "error", "no store"],
+)
+def test_the_gate_decides_the_job(name, store, run, gate, green):
+    loaded = yaml.safe_load((FOLDER / name).read_text())
+    if "jobs" in loaded:
+        script = [step["run"] for step in loaded["jobs"]["fp8gate"]["steps"] if "run" in step and "if" not in step]
+    else:
+        script = loaded["fp8gate"]["script"]
+    stand_in = f'fp8gate() {{ if [ "$1" = run ]; then return {run}; else return {gate}; fi; }}'
+    command = ["bash", "-e", "-c", "\n".join([stand_in, *script])]
+    done = subprocess.run(command, env={"PATH": os.environ["PATH"], "MLFLOW_TRACKING_URI": store}, capture_output=True)
+    assert (done.returncode == 0) == green

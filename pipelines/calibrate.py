@@ -9,14 +9,14 @@ from fp8gate.conf.schema import Config
 from fp8gate.pipelines.jobs import arm
 from fp8gate.pipelines.jobs.engine import survey
 from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
-from fp8gate.pipelines.runtime.home import make_home, new_log
+from fp8gate.pipelines.runtime.home import make_home
+from fp8gate.pipelines.runtime.housekeeping import flow_log
 from fp8gate.pipelines.runtime.progress import Meter
 from fp8gate.pipelines.workers.local import Workers
 from fp8gate.stages.convergence.judging import judge_baseline, judge_convergence
 from fp8gate.stages.convergence.odds import STAGE, judge_control, judge_odds
 from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.validation.arms import BASELINE, Arm, Request, read_arm
-from fp8gate.validation.credentials import scrubbed
 from fp8gate.validation.findings import Finding, Report, Status
 from fp8gate.validation.pairs import EVALUATIONS, Pair
 from fp8gate.validation.rules.pairing import judge_arms
@@ -29,7 +29,7 @@ CONTROL_PAIRS = 3
 def calibrate(config: Config, directory: Path, count: int) -> Report:
     """`count` pairs for each recipe, and a control for the first."""
     home, steps, seeds = make_home(), config.train.steps, range(FIRST_SEED, FIRST_SEED + count)
-    with scrubbed(new_log()) as log, Workers(directory, log) as workers, Meter() as meter:
+    with flow_log() as log, Workers(directory, log) as workers, Meter() as meter:
         workers.grow_to(1)
         setup = workers.call(meter.advance, survey, config)
         threads = ThreadPoolExecutor(workers.spread(setup.hardware["device"], config.engine.ranks, config.workers))

@@ -15,14 +15,15 @@ from filelock import FileLock
 from fp8gate.conf.schema import Config
 from fp8gate.pipelines.jobs.engine import survey
 from fp8gate.pipelines.runtime.git import Revision
-from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk, new_log
+from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk
+from fp8gate.pipelines.runtime.housekeeping import flow_log
 from fp8gate.pipelines.runtime.prefect_server import await_records, connected, prefect_server
 from fp8gate.pipelines.runtime.progress import Meter
 from fp8gate.pipelines.tracking import earlier_flows, earlier_speed, flow_evidence
 from fp8gate.pipelines.tracking.tracker import Tracker, open_client, patiently
 from fp8gate.pipelines.workers.ray_cluster import open_workers
 from fp8gate.stages.training.setup import Setup
-from fp8gate.validation.credentials import redact, redacted, scrubbed
+from fp8gate.validation.credentials import redact, redacted
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report
 from fp8gate.validation.report.layers import layer_errors
@@ -48,7 +49,7 @@ def launch(
     """
     home = make_home()
     with naming_a_full_disk(home), contextlib.ExitStack() as stack:
-        log = stack.enter_context(scrubbed(new_log()))
+        log = stack.enter_context(flow_log())
         url = stack.enter_context(prefect_server(home, log))
         workers = stack.enter_context(open_workers(config, directory, log))
         meter = stack.enter_context(Meter())

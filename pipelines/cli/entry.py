@@ -36,6 +36,7 @@ COMMANDS = {
     "plan": "project a run's step time, memory and GPU-hours from the benchmarks",
     "port": "write a safetensors checkpoint in FP8 for serving, as OCP (NVIDIA) or FNUZ (AMD MI300)",
     "diff": "set two flows side by side: settings, gaps, speed and layer errors",
+    "prune": "free disk space in the home, by age or size; evidence is kept",
     "doctor": "list the recipes and backends that this machine can run, with the cure for the rest",
 }
 EXIT_CODES = "exit codes: 0 pass, 1 fail, 2 could not judge, 3 inconclusive or no evidence"
@@ -64,7 +65,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog=f"fp8gate {name}", description=COMMANDS[name], epilog=EXIT_CODES, allow_abbrev=False)
     # A benchmark's flags depend on the word after `bench`.
     command.add_arguments(parser, *(argv[1:2] if name == "bench" else ()))
-    if name not in ("ui", "serve", "waive", "approve"):
+    if name not in ("ui", "serve", "waive", "approve", "prune"):
         parser.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     parser.set_defaults(run=command.run, json=None)
     return parser.parse_intermixed_args(argv[1:])

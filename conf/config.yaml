@@ -44,6 +44,9 @@ stability:
   ladder: {rungs: 0, steps: 50, factor: 2.0}
   compare_warmup: false
 
+reuse:
+  ignore: []
+
 cluster:
   address: null
   resources: {}

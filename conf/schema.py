@@ -118,6 +118,12 @@ class ThroughputConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReuseConfig:
+    ignore: tuple[str, ...] = ()
+    """Shell patterns for files and folders whose changes do not matter, from the judged folder or the root."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     profile: str
     stages: tuple[str, ...]
@@ -144,6 +150,7 @@ class Config:
     throughput: ThroughputConfig
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     serving: ServingConfig = field(default_factory=ServingConfig)
+    reuse: ReuseConfig = field(default_factory=ReuseConfig)
 
     def __post_init__(self) -> None:
         distinct(self, "stages", "recipes")
@@ -164,6 +171,12 @@ class Config:
         for name in self.recipes:
             if name not in self.recipe:
                 raise ValueError(f"unknown recipe {name!r}; choose from {', '.join(self.recipe)}")
+
+    @property
+    def names_own_code(self) -> bool:
+        """Whether fp8gate's loop is to call code of the user's."""
+        custom = "custom" in (self.model.kind, self.data.kind)
+        return bool(custom or self.loss or self.optimiser or self.metrics or self.own_layers)
 
     def _refuse_what_needs_our_loop(self) -> None:
         if self.backend != "auto" or self.metrics or self.own_layers:

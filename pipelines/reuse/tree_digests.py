@@ -1,62 +1,153 @@
-"""Digests of the files that a user's trainer may read. fp8gate cannot tell which it does, so all count."""
+"""Digests of the user's repository. fp8gate cannot tell beforehand which files matter, so all that git lists count."""
 
-import hashlib
+import contextlib
+import functools
+import math
 import os
-from collections.abc import Iterator
-from pathlib import Path
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path, PurePosixPath
 
+from fp8gate.conf.schema import Config
+from fp8gate.pipelines.reuse import used_files
+from fp8gate.pipelines.reuse.file_digests import LARGEST_READ, files_under, of_file, of_inputs
 from fp8gate.pipelines.runtime import git
-from fp8gate.pipelines.runtime.home import home
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.stages.training.engines.protocol import Tree
 
-LARGEST_READ = 1 << 26
-"""Bytes. A larger file, such as a checkpoint or a corpus, is known by its size and its time of change."""
+OWN_CONFIG = "fp8gate.yaml"
+CODE_SUFFIXES = frozenset(
+    {".py", ".pyx", ".sh", ".sbatch", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
+)
+"""A suffix never takes a file out of the digest. These bring one in, although git or `reuse.ignore` leaves it out."""
+DOCUMENT_SUFFIXES = frozenset({".md", ".rst", ".html", ".css", ".pdf", ".png", ".jpg", ".gif", ".svg", ".ipynb"})
+"""The only tracked files that `reuse.ignore` can leave out where fp8gate does not see what the training opens."""
+MOST_FILES = 100_000
+"""In a folder that git does not list. With more it holds data, not a project."""
+MOST_LOOSE_BYTES = 1 << 30
+"""Of the files that git does not track. Those after it are known by their sizes and their times of change."""
 
 
 class WorkingFiles:
     """The `UserFiles` that an engine is given, for the process's working directory."""
 
-    def tree(self) -> dict[str, str]:
-        return of_tree(Path.cwd())
+    def tree(self, config: Config) -> Tree:
+        watched = config.engine.built_in_loop and not config.cluster.address
+        # What the config file says is in every fingerprint already, so a new margin needs no new arms.
+        return of_tree(Path.cwd(), config.reuse.ignore, watched=watched, without_config=config.engine.built_in_loop)
 
+    def ignored_code(self) -> list[Path]:
+        return list(_ignored_code(self._top)) if self._top else []
+
+    @used_files.unwatched()
     def named(self, paths: list[str]) -> dict[str, str]:
         return of_inputs(paths)
 
+    @used_files.unwatched()
+    def digests(self, paths: Iterable[Path]) -> dict[str, str]:
+        files = (file for path in paths for file in files_under(path.absolute()))
+        return {used_files.name_of(file, self.root): of_file(file) for file in files}
+
+    @used_files.unwatched()
     def git_tree(self) -> str | None:
         return git.working_tree(Path.cwd()).tree
 
+    def fingerprint(self, known: object) -> str:
+        return used_files.fingerprint(known, self.root)
 
-def of_tree(directory: Path) -> dict[str, str]:
-    """By path from the repository's root, all that git does not ignore; outside one, all that is not hidden."""
-    listing = git.files_of(directory)
-    top, files = listing or (directory, [directory])
-    return {path.relative_to(top).as_posix(): _digest(path) for each in files for path in _files(each)}
+    def note_used(self, fingerprint: str, code: Iterable[Path]) -> None:
+        used_files.note(fingerprint, code, self.root)
 
+    @property
+    def root(self) -> Path:
+        return self._top or Path.cwd()
 
-def of_inputs(names: list[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name in names:
-        if not Path(name).exists():
-            raise CannotJudge(f"{name}, which engine.inputs or engine.checkpoint names, does not exist")
-        found |= {path.as_posix(): _digest(path) for path in _files(Path(name))}
-    return found
+    @functools.cached_property
+    def _top(self) -> Path | None:
+        return git.root_of(Path.cwd())
 
 
-def _files(path: Path) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    for root, folders, files in os.walk(path):
-        here = Path(root)
-        folders[:] = [name for name in folders if not (_is_hidden(name) or (here / name).resolve() == home())]
-        visible = (here / name for name in files if not _is_hidden(name))
-        yield from (each for each in visible if each.is_file() and not git.is_output(each))
+@used_files.unwatched()
+def of_tree(
+    directory: Path, ignore: Sequence[str] = (), *, watched: bool = False, without_config: bool = False
+) -> Tree:
+    """`watched` says that a file which the training opens is noticed, so that `ignore` may leave out more."""
+    top = git.root_of(directory)
+    root = top or directory
+    folder = directory.resolve().relative_to(top).as_posix() if top else "."
+    files = dict(_listed(top)) if top else dict.fromkeys(_walk(root, lambda each: not _is_hidden(each, root)), False)
+    held, loose, sources, edited, budget = {}, {}, {}, 0, MOST_LOOSE_BYTES
+    for file, tracked in sorted(files.items()):
+        name, is_code = file.relative_to(root).as_posix(), file.suffix in CODE_SUFFIXES
+        if (not tracked and git.is_output(file)) or (without_config and file == root / folder / OWN_CONFIG):
+            continue
+        if file.suffix == ".py":
+            sources[name] = of_file(file, math.inf)
+        if _may_ignore(file, tracked=tracked, watched=watched) and _matches(name, folder, ignore):
+            continue
+        size, written, runs = 0, 0, False
+        with contextlib.suppress(OSError):
+            if file.is_file():
+                status = file.stat()
+                size, written, runs = status.st_size, status.st_mtime_ns, bool(status.st_mode & 0o100)
+        link = f" through {os.readlink(file)}" if file.is_symlink() else ""
+        if tracked or is_code:
+            held[name] = of_file(file, math.inf) + link + " executable" * runs
+            edited = max(edited, written * is_code)
+        else:
+            loose[name] = of_file(file, LARGEST_READ if budget > 0 else -1) + link
+            budget -= size * (size <= LARGEST_READ)
+    return Tree(root=root, folder=folder, held=held, loose=loose, sources=sources, edited=edited)
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__pycache__"
+def _listed(top: Path) -> Iterator[tuple[Path, bool]]:
+    """What git does not ignore, in submodules and linked folders too, each with whether it is tracked."""
+    listing = git.listing(top)
+    tracked = {top / name for name in listing.tracked}
+    for path in (*tracked, *(top / name for name in listing.untracked)):
+        if path.is_symlink() or not path.is_dir():
+            yield path, path in tracked
+        if not path.is_dir():
+            continue
+        if not path.is_symlink() and (path / ".git").exists():
+            yield from ((file, known and path in tracked) for file, known in _listed(path))
+        elif not top.is_relative_to(path.resolve()):
+            yield from ((file, False) for file in _walk(path) if Path(os.path.realpath(file)) not in tracked)
 
 
-def _digest(file: Path) -> str:
-    if (status := file.stat()).st_size > LARGEST_READ:
-        return f"{status.st_size} bytes at {status.st_mtime_ns}"
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+def _walk(folder: Path, enter: Callable[[Path], bool] = lambda folder: True) -> list[Path]:
+    """Of too many files, only a name that is new each time, so that no result is reused."""
+    files = list(islice(files_under(folder, enter), MOST_FILES + 1))
+    return files if len(files) <= MOST_FILES else [folder / uuid.uuid4().hex]
+
+
+def _ignored_code(top: Path) -> Iterator[Path]:
+    listing = git.listing(top)
+    for name in listing.ignored:
+        files = files_under(top / name, lambda folder: not _is_hidden(folder, top) and folder.name != "node_modules")
+        yield from (file for file in islice(files, MOST_FILES) if file.suffix in CODE_SUFFIXES)
+    for path in (top / name for name in listing.tracked):
+        if not path.is_symlink() and (path / ".git").exists():
+            yield from _ignored_code(path)
+
+
+def _is_hidden(folder: Path, root: Path) -> bool:
+    return folder != root and folder.name.startswith(".")
+
+
+def _may_ignore(file: Path, *, tracked: bool, watched: bool) -> bool:
+    """`reuse.ignore` comes from the commit, so it must not be able to hide a change that matters."""
+    if file.suffix in CODE_SUFFIXES:
+        # A compiler reads its headers unseen.
+        return watched and file.suffix == ".py"
+    return watched or not tracked or file.suffix in DOCUMENT_SUFFIXES
+
+
+def _matches(name: str, folder: str, patterns: Sequence[str]) -> bool:
+    """Whether a pattern names the file or a folder above it, from the root or from the judged folder."""
+    if not patterns:
+        return False
+    paths = {PurePosixPath(name), PurePosixPath(name.removeprefix(f"{folder}/"))}
+    places = [str(place) for path in paths for place in (path, *path.parents[:-1])]
+    return any(fnmatchcase(place, each.removeprefix("./").strip("/")) for place in places for each in patterns)

@@ -21,6 +21,7 @@ LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 """A git hook sets these, and they would override the repository that is asked for."""
 FETCH_SECONDS = 300
 SUBMODULE_MODE = "160000"
+FILE_MODES = ("100644", "100755")
 CHECKOUT_PREFIX = "fp8gate-checkout-"
 
 
@@ -35,6 +36,8 @@ class Revision:
     subject: str = ""
     branch: str | None = None
     """If the commit was named by one."""
+    folder: str = "."
+    """The one that is asked about, from the repository's root."""
 
     @property
     def dirty(self) -> bool:
@@ -46,6 +49,15 @@ class Revision:
         return f"commit {self.commit[:10]}" + (f" with uncommitted changes ({self.changed[0]})" if self.dirty else "")
 
 
+@dataclass(frozen=True)
+class Listing:
+    """A working tree's paths, from its root. A submodule, or a folder that is ignored whole, is one path."""
+
+    tracked: list[str]
+    untracked: list[str]
+    ignored: list[str]
+
+
 def resolve(repo: Path, name: str) -> Revision:
     """A commit, whatever the working tree holds."""
     _git(repo, "rev-parse", "--git-dir")
@@ -54,7 +66,8 @@ def resolve(repo: Path, name: str) -> Revision:
     except CannotJudge:
         raise CannotJudge(f"{repo.resolve()} has no commit {name!r}") from None
     subject = _git(repo, "log", "-1", "--no-show-signature", "--format=%s", commit, "--")
-    return Revision(commit, _git(repo, "rev-parse", f"{commit}^{{tree}}"), subject=subject, branch=_branch(repo, name))
+    tree, folder = _git(repo, "rev-parse", f"{commit}^{{tree}}"), _git(repo, "rev-parse", "--show-prefix")
+    return Revision(commit, tree, subject=subject, branch=_branch(repo, name), folder=folder.rstrip("/") or ".")
 
 
 def is_ancestor(repo: Path, older: str, newer: str) -> bool:
@@ -102,23 +115,36 @@ def working_tree(repo: Path) -> Revision:
     top = top_of(repo)
     if top is None:
         return Revision()
-    listing = _git(repo, "--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
-    entries = [(entry[:2], entry[3:]) for entry in listing.split("\0") if entry]
-    changed = tuple(path for state, path in entries if state != "??" or not is_output(top / path))
-    return replace(head, changed=changed)
+    flags = ("--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=none")
+    entries = [(entry[:2], entry[3:]) for entry in _paths(repo, "--no-optional-locks", "status", *flags)]
+    changed = [path for state, path in entries if state != "??" or not is_output(top / path)]
+    if head.folder != "." and not _paths(repo, "ls-files", "-z"):
+        changed.append(head.folder)
+    return replace(head, changed=(*changed, *_hidden_edits(top)))
 
 
-def files_of(repo: Path) -> tuple[Path, list[Path]] | None:
-    """The working tree's root, and its files and submodules that git does not ignore; None outside one."""
+def _hidden_edits(top: Path) -> Iterator[str]:
+    """`git status` passes over the files that are marked assume-unchanged or skip-worktree."""
+    for entry in _paths(top, "ls-files", "-z", "-v", "--stage"):
+        about, _, path = entry.partition("\t")
+        mark, mode, blob, _ = about.split()
+        hidden = mark != "H" and mode in FILE_MODES and (top / path).is_file()
+        if hidden and _git(top, "hash-object", "--", path) != blob:
+            yield path
+
+
+def root_of(folder: Path) -> Path | None:
+    """The root of the working tree around a folder, if there is one."""
     try:
-        top = top_of(repo)
+        return top_of(folder)
     except CannotJudge:
         return None
-    if top is None:
-        return None
-    tracked, others = (_git(top, "ls-files", "-z", *flags).split("\0") for flags in ((), ("-o", "--exclude-standard")))
-    untracked = [top / name for name in others if name and not is_output(top / name)]
-    return top, [top / name for name in tracked if name] + untracked
+
+
+def listing(top: Path) -> Listing:
+    others = ("ls-files", "-z", "--others", "--exclude-standard")
+    ignored = _paths(top, *others, "--ignored", "--directory")
+    return Listing(_paths(top, "ls-files", "-z"), _paths(top, *others), ignored)
 
 
 @contextmanager
@@ -166,6 +192,10 @@ def is_output(untracked: Path) -> bool:
     """Whether an untracked file is one that runs leave behind and never read."""
     in_home = untracked.is_relative_to(home()) and home() != Path.cwd()
     return in_home or untracked.suffix in OUTPUT_SUFFIXES or is_report(untracked)
+
+
+def _paths(repo: Path, *arguments: str) -> list[str]:
+    return [entry.rstrip("/") for entry in _git(repo, *arguments).split("\0") if entry]
 
 
 def _git(repo: Path, *arguments: str, timeout: float | None = None) -> str:

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from fp8gate.pipelines.runtime.home import home
 from fp8gate.validation.credentials import redact
 from fp8gate.validation.errors import CannotJudge
 
@@ -182,6 +183,7 @@ def attempt(
 
 def _serve(pipe: Connection, directory: Path, log: Path, gpus: str | None) -> None:
     detach(log)
+    os.environ["FP8GATE_HOME"] = str(home())
     os.chdir(directory)
     os.environ.update(ONE_THREAD | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}))
     with contextlib.suppress(EOFError, BrokenPipeError):

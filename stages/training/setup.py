@@ -24,6 +24,11 @@ class Setup:
     """DeepSpeed's settings, with the user's file read in."""
     notes: tuple[str, ...] = ()
     """What the user should know before the work starts."""
+    tree_digest: str | None = None
+    """Of the user's files that must not change during the flow."""
+    held_out_tokens: int | None = None
+    held_out_examples: int | None = None
+    """One of the two is set if fp8gate evaluates: the second where an example is not a run of tokens."""
 
     def backend_label(self, recipe: str) -> str:
         name = self.backends[recipe]

@@ -12,6 +12,7 @@ import torch
 from torch import distributed, nn
 
 from fp8gate.stages.training.attach.weight_checks import is_sharded
+from fp8gate.stages.training.user_code.installed import stand_ins
 
 GENERATED = ("_remote_module", "__triton", "__mp_main__", "fp8gate")
 """Prefixes of modules that are written at run time, are a second name for the script, or are these checks."""
@@ -39,6 +40,7 @@ def foreign_code(sources: Mapping[str, str]) -> list[str]:
             matched = matched or bool(file.stat().st_size)
         else:
             problems.append(f"{file} differs from the tree's {twin}" if twin else f"{file} is not in the tree")
+    problems = problems or list(stand_ins(sources))
     return problems or ([] if matched else ["none of the tree's Python files was loaded"])
 
 

@@ -62,6 +62,19 @@ def open_source(config: Config) -> Source:
     )
 
 
+def held_out_size(source: Source) -> tuple[int | None, int | None]:
+    """In tokens, or else, where an example is not a run of tokens, in examples."""
+    tokens = examples = 0
+    for batch in source.batches.held_out():
+        tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
+        examples += len(tensors[0]) if tensors else 0
+        if tensors and not any(each.is_floating_point() for each in tensors):
+            tokens += max((each.numel() for each in tensors if each.ndim == 2), default=0)
+    if source.sequence_length:
+        return examples * source.sequence_length, None
+    return (tokens, None) if tokens else (None, examples)
+
+
 def _text(config: Config, data: TextConfig) -> Corpus:
     hub = config.model if isinstance(config.model, HuggingFaceConfig) else None
     name = data.tokenizer or (hub.name if hub and hub.pretrained else None) or "bytes"

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from fp8gate.stages.training.engines.local import LocalEngine
 from fp8gate.stages.training.engines.rank_group import Ranks
 from fp8gate.stages.training.engines.zero import ZeroTrainer
 from fp8gate.stages.training.trainer import Trainer
+from fp8gate.stages.training.user_code.installed import imported_files
 from fp8gate.validation.arms import Sink
 from fp8gate.validation.errors import CannotJudge
 
@@ -46,6 +48,9 @@ class DeepSpeedEngine(LocalEngine):
             _on_rank, self.config, self.settings, _identity(self), job, args, listen=sink
         )
         return results[0]
+
+    def imported_elsewhere(self) -> list[Path]:
+        return self.run(_imported, lambda step, metrics: None) if self._ranks and not self._ranks.closed else []
 
     def close(self) -> None:
         if self._ranks:
@@ -98,6 +103,10 @@ def _on_rank(config: Config, settings: dict[str, Any], identity: dict[str, Any],
         if differs := [key for key, own in _identity(_on_this_rank).items() if own != identity[key]]:
             raise CannotJudge(f"this rank differs from the flow's machine in its {' and '.join(differs)}")
     return job(_on_this_rank, rank_process.tell if distributed.get_rank() == 0 else lambda step, metrics: None, *args)
+
+
+def _imported(engine: LocalEngine, sink: Sink) -> list[Path]:
+    return list(imported_files())
 
 
 def _identity(engine: LocalEngine) -> dict[str, Any]:

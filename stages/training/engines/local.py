@@ -1,6 +1,7 @@
 """`engine=torch`: fp8gate's own loop, in the worker's process."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -10,12 +11,13 @@ from fp8gate.kernels.backends import Backend, Unsupported, open_backend
 from fp8gate.kernels.backends.own import Own
 from fp8gate.kernels.recipes import Recipe
 from fp8gate.stages.training import environment
+from fp8gate.stages.training.data.sources import held_out_size
 from fp8gate.stages.training.engines.protocol import ArmJob, UserFiles
 from fp8gate.stages.training.engines.run_arm import run_arm
 from fp8gate.stages.training.environment import choose_device
-from fp8gate.stages.training.import_target import workload_digest
 from fp8gate.stages.training.setup import Setup
 from fp8gate.stages.training.trainer import Trainer
+from fp8gate.stages.training.user_code.fingerprint import require_same_code, survey_code
 from fp8gate.stages.training.workload import open_workload
 from fp8gate.validation.arms import Manifest, Sink
 from fp8gate.validation.errors import CannotJudge
@@ -59,6 +61,8 @@ class LocalEngine:
         longest = max(config.train.steps, config.stability.long_steps) * data.batch_size
         epochs = longest / data.examples if data.examples else 0.0
         repeats = f"the longest arm repeats the training data {epochs:.0f} times; give it more data"
+        workload_digest, tree_digest = survey_code(config, model, files)
+        tokens, examples = held_out_size(data)
         return Setup(
             hardware=environment.hardware(self.device),
             versions=environment.versions(),
@@ -66,7 +70,10 @@ class LocalEngine:
             code_digest=environment.code_digest(),
             data_digest=data.digest,
             parameters=sum(each.numel() for each in model.parameters()),
-            workload_digest=workload_digest(config, model),
+            workload_digest=workload_digest,
+            tree_digest=tree_digest,
+            held_out_tokens=tokens,
+            held_out_examples=examples,
             epochs=epochs or None,
             backends={name: backend.name for name, backend in self.backends.items()},
             emulated=tuple(name for name, backend in self.backends.items() if backend.emulated),
@@ -82,6 +89,11 @@ class LocalEngine:
                 raise CannotJudge(f"this worker has the {key} {own}, but the flow began with {getattr(setup, key)}")
         if self.settings != setup.engine:
             raise CannotJudge("engine.config changed while the flow was running; run it again")
+        require_same_code(self.config, setup, files, self.imported_elsewhere() if setup.workload_digest else ())
+
+    def imported_elsewhere(self) -> list[Path]:
+        """The user's modules that other processes have imported to train for this engine."""
+        return []
 
     def train(self, job: ArmJob, files: UserFiles, sink: Sink) -> tuple[Manifest, list[Finding]]:
         return self.run(run_arm, sink, job)

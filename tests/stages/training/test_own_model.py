@@ -11,7 +11,6 @@ from fp8gate.conf.schema import LayersConfig
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.conformance.in_model.invariants import check_model
 from fp8gate.stages.training.engines.local import LocalEngine
-from fp8gate.stages.training.import_target import workload_digest
 from fp8gate.stages.training.linear_layers import Layout, replace_conv1d
 from fp8gate.stages.training.precision import Precision
 from fp8gate.validation.errors import CannotJudge
@@ -110,20 +109,6 @@ def test_an_undeclared_fp8_class_is_never_swapped_for_ours(project):
 def test_a_mistake_in_the_project_is_named(project, example, edit, message):
     with pytest.raises(CannotJudge, match=message):
         project(example, edits=[edit]).rehearse()
-
-
-def test_a_helper_module_changes_the_fingerprint_and_a_readme_or_report_does_not(project, tmp_path):
-    plan = project("own_model")
-    model = plan.rehearse()
-    (tmp_path / "helper.py").write_text("FLOOR = 0")
-    before = workload_digest(plan.config, model)
-    (tmp_path / "README.md").write_text("words")
-    (tmp_path / "out.json").write_text(json.dumps(Report([]).to_json()))
-    assert workload_digest(plan.config, model) == before
-    (tmp_path / "helper.py").write_text("FLOOR = 1")
-    assert (after := workload_digest(plan.config, model)) != before
-    model.head.weight.data += 1
-    assert workload_digest(plan.config, model) != after
 
 
 def hub_plan(folder, config, *overrides):

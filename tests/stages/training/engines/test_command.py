@@ -225,11 +225,13 @@ def test_code_from_outside_the_tree_is_named(tmp_path, monkeypatch):
 
     script = loaded("__main__", "tree/train.py", "train()")
     loaded("", "tree/src/trainer/layers.py", "new()")
-    sources = of_tree(tmp_path / "tree")
+    loaded("", "tree/python/ops/mm.py", "newer()")
+    sources = of_tree(tmp_path / "tree").sources
     cases = {
         "mounted elsewhere": loaded("helper", "mount/layers.py", "new()"),
         "a library": loaded("other.layers", "site-packages/other/layers.py", "old()"),
         "a stale install": loaded("trainer.layers", "site-packages/trainer/layers.py", "old()"),
+        "a stale install of python/": loaded("ops.mm", "site-packages/ops/mm.py", "older()"),
         "a stranger": loaded("patch", "elsewhere/patch.py", "patch()"),
     }
     found = {}
@@ -239,6 +241,7 @@ def test_code_from_outside_the_tree_is_named(tmp_path, monkeypatch):
             found[case] = foreign_code(sources)
     assert found["mounted elsewhere"] == found["a library"] == []
     assert found["a stale install"][0].endswith("differs from the tree's src/trainer/layers.py")
+    assert found["a stale install of python/"][0].endswith("differs from the tree's python/ops/mm.py")
     assert found["a stranger"][0].endswith("patch.py is not in the tree")
 
 

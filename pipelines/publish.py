@@ -1,39 +1,121 @@
-"""Writing a flow's reports, and attaching them to its MLflow run and its Prefect flow run."""
+"""The end of a flow: holding it to earlier flows, recording its verdict, and writing its reports."""
 
+import shlex
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
-from uuid import UUID
+from typing import cast
+
+from prefect import task
 
 from fp8gate.pipelines.jobs.gemm_errors import model_gemm_errors
+from fp8gate.pipelines.prefect_records import attach, log_findings
 from fp8gate.pipelines.reuse import fingerprints, kept_results
-from fp8gate.pipelines.tasks import Session
-from fp8gate.pipelines.tracking import history
+from fp8gate.pipelines.session import Session
+from fp8gate.pipelines.tasks import UNCACHED
+from fp8gate.pipelines.tracking import earlier_flows, earlier_speed, flow_evidence, history
+from fp8gate.pipelines.tracking.tracker import Tracker, patiently
 from fp8gate.validation.atomic_files import write_text
-from fp8gate.validation.credentials import redact
-from fp8gate.validation.findings import Report
+from fp8gate.validation.credentials import redact, redacted
+from fp8gate.validation.errors import CannotJudge, one_line
+from fp8gate.validation.findings import Finding, Report
 from fp8gate.validation.report import GemmErrors, Outcome, PastFlow, render_html, render_junit, render_markdown
+from fp8gate.validation.report.flow_facts import ArmEntry, FlowFacts
+from fp8gate.validation.report.layers import layer_errors
 
 
-def publish(report: Report, session: Session, flow_run: UUID) -> Path:
+def conclude(session: Session) -> Report:
+    tracker = session.tracker
+    assert tracker
+    session.setup, tracker.evidence = flow_evidence.observed(session.setup, tracker.evidence, session.arms.values())
+    losses = flow_evidence.baseline_losses(session.arms, session.config.train.steps, session.report.findings)
+    tracker.evidence = replace(tracker.evidence, baseline_losses=losses)
+    _as_task(session, "compare with earlier flows", lambda: _compare_with_history(session, tracker))
+    report = Report.from_json(redacted(replace(session.report, extra=_facts(session, tracker).to_json()).to_json()))
+    _as_task(session, "record the verdict in MLflow", lambda: _record(report, tracker, session.say))
+    session.preparation.report = report
+    with suppress(Exception):
+        _as_task(
+            session, "write the reports", lambda: report.extra.update(reports=str(publish(report, session, tracker)))
+        )
+    return report
+
+
+@task(name="conclude", task_run_name="{title}", **UNCACHED)
+def _step(title: str, action: Callable[[], None]) -> None:
+    action()
+
+
+def _as_task(session: Session, title: str, action: Callable[[], None]) -> None:
+    state = _step(title, action, return_state=True)
+    session.preparation.last_task = state.state_details.task_run_id
+    state.result()
+
+
+def _compare_with_history(session: Session, tracker: Tracker) -> None:
+    """The approved baseline, and the speed at an earlier commit."""
+    report, directory = session.report, session.preparation.target.directory
+
+    def judge() -> list[Finding]:
+        slowdowns = earlier_speed.judge(tracker.evidence, report.findings, session.config.throughput, directory)
+        return earlier_flows.judge_baseline(tracker.evidence, tracker.run_id, directory) + slowdowns
+
+    with session.noting_errors("comparing with earlier flows"):
+        report.findings.extend(found := patiently(judge, session.say))
+        log_findings(Report(found))
+
+
+def _record(report: Report, tracker: Tracker, say: Callable[[str], None]) -> None:
+    try:
+        patiently(lambda: tracker.finish(report), say)
+    except CannotJudge as error:
+        report.errors.append(f"the verdict was not recorded: {error}")
+
+
+def _facts(session: Session, tracker: Tracker) -> FlowFacts:
+    target, setup = session.preparation.target, session.setup
+    # The environment variables change what the libraries compute.
+    variables = [f"{name}={shlex.quote(value)}" for name, value in setup.variables.items()]
+    return FlowFacts(
+        profile=session.config.profile,
+        commit=target.revision.commit,
+        tree=target.revision.tree,
+        dirty=target.revision.dirty,
+        commit_subject=target.revision.subject,
+        branch=target.revision.branch,
+        mlflow_run=tracker.run_id,
+        config=asdict(session.config),
+        setup=asdict(setup),
+        arms=[
+            cast(ArmEntry, asdict(request) | {"folder": str(arm.folder), "reused": request in session.reused_arms})
+            for request, arm in session.arms.items()
+        ],
+        command=" ".join([*variables, shlex.join(map(redact, ["fp8gate", *target.again.command()]))]),
+        reused=sorted(session.reused_jobs),
+        workload=tracker.evidence.workload,
+        layer_errors=layer_errors(session.usual_arms),
+    )
+
+
+def publish(report: Report, session: Session, tracker: Tracker) -> Path:
     """Write the three reports into the folder that is returned.
 
     The verdict is on record by now, so a part that fails is announced and changes neither it nor the other parts.
     """
-    folder = session.home / "reports" / session.tracker.run_id
+    folder = session.home / "reports" / tracker.run_id
 
     @contextmanager
     def attempt(doing: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            cause = redact(str(error)).strip().partition("\n")[0] or type(error).__name__
-            session.meter.say(f"Note: could not {doing}: {cause}")
+            session.meter.say(f"Note: could not {doing}: {redact(one_line(error))}")
 
     trend: Sequence[PastFlow] = ()
     gemm_errors: Sequence[GemmErrors] = ()
     with attempt("read the earlier flows"):
-        trend = history.trend(session.tracker.run_id)
+        trend = history.trend(tracker.run_id)
     with attempt("model the GEMM errors"):
         gemm_errors = _gemm_errors(session)
     outcome = Outcome(report, session.usual_arms, trend, gemm_errors)
@@ -47,26 +129,22 @@ def publish(report: Report, session: Session, flow_run: UUID) -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             write_text(folder / name, render())
     with attempt("log the reports"):
-        session.tracker.log_files(folder)
+        tracker.log_files(folder)
     with attempt("attach the summary to the Prefect flow run"):
-        attach(render_markdown(outcome), flow_run)
+        attach(outcome)
     return folder
 
 
 def _gemm_errors(session: Session) -> list[GemmErrors]:
+    if not session.config.engine.built_in_loop:
+        return []
     key = fingerprints.of_job("GEMM errors", list(session.config.recipes), session.config, session.setup)
     if kept := kept_results.recall(session.home, key):
         return [GemmErrors(name, tuple(users), dict(errors)) for name, users, errors in kept]
-    modelled = session.workers.call(session.meter.advance, model_gemm_errors, session.config, session.setup)
+    modelled = session.preparation.workers.call(
+        session.meter.advance, model_gemm_errors, session.config, session.preparation.setup
+    )
     kept_results.keep(
         session.home, key, [(each.accumulation, each.users, list(each.errors.items())) for each in modelled]
     )
     return modelled
-
-
-def attach(markdown: str, flow_run: UUID) -> None:
-    from prefect import get_client
-    from prefect.client.schemas.actions import ArtifactCreate
-
-    with get_client(sync_client=True) as client:
-        client.create_artifact(ArtifactCreate(key="fp8gate", type="markdown", data=markdown, flow_run_id=flow_run))

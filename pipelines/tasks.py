@@ -1,176 +1,160 @@
-"""The flow's Prefect tasks. Each hands one job to a worker."""
+"""Prefect's tasks, each of which is one call in a worker, and the task runners that place them."""
 
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any, TypeVar
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from prefect import State, task
+from prefect import State, get_client, states, task
 from prefect.cache_policies import NO_CACHE
-from prefect.futures import PrefectFuture
+from prefect.futures import PrefectFuture, as_completed
+from prefect.runtime import task_run
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
-from fp8gate.conf.schema import Config
-from fp8gate.pipelines.jobs.arm import train
-from fp8gate.pipelines.jobs.engine import run_job
-from fp8gate.pipelines.jobs.metric_stream import Stream
-from fp8gate.pipelines.reuse import fingerprints, kept_results
-from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
-from fp8gate.pipelines.runtime.progress import Meter
-from fp8gate.pipelines.tracking.tracker import Tracker
-from fp8gate.pipelines.workers.local import Relay, WorkerLost, Workers
-from fp8gate.pipelines.workers.ray_transfer import CHECKPOINTS
-from fp8gate.stages.protocol import Job
-from fp8gate.stages.training.engines.protocol import ArmJob
-from fp8gate.stages.training.setup import Setup
-from fp8gate.validation.arms import LONG, Arm, Request, read_arm
-from fp8gate.validation.credentials import redacted
-from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Finding
-
-K = TypeVar("K")
-T = TypeVar("T")
+from fp8gate.pipelines.preparation import Preparation
+from fp8gate.pipelines.workers import ray_transfer
+from fp8gate.pipelines.workers.local import WorkerLost
+from fp8gate.pipelines.workers.ray_cluster import Cluster, work_on_node
 
 RETRIES = 2
-"""Of a job whose worker was ended from outside. A crash or a failed check is never retried: it may be the fault."""
+"""Of a call whose worker was ended from outside. A crash or a failed check is never retried: it may be the fault."""
+UNCACHED: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
+"""What is reused is kept in fp8gate's own formats, which can be copied and outlast Prefect's."""
 
 
-@dataclass(kw_only=True)
-class Session:
-    """What a flow's tasks share. It is kept out of their arguments, which Prefect would copy and store."""
+@dataclass(frozen=True)
+class Call:
+    """A worker runs `function(advance, *arguments)`."""
 
-    config: Config
-    setup: Setup
-    home: Path
-    workers: Workers
-    tracker: Tracker
-    meter: Meter
-    arms: dict[Request, Arm] = field(default_factory=dict)
-    errors: list[str] = field(default_factory=list)
-    reused: list[Request] = field(default_factory=list)
-    reused_jobs: list[str] = field(default_factory=list)
-    expected: set[Request | str] = field(default_factory=set)
-    tried: set[Request] = field(default_factory=set)
-    tasks: int = 0
+    title: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+class Tasks(Protocol):
+    """Runs calls as tasks of the flow that is running, whose task runner must be `runner`."""
 
     @property
-    def saved_cases(self) -> Path:
-        """Where failing inputs are saved."""
-        return self.home / "evidence" / self.tracker.run_id
+    def runner(self) -> TaskRunner[Any]: ...
 
-    @property
-    def usual_arms(self) -> list[Arm]:
-        """Those that trained as the settings say: not the stress ladder's, nor those without a warm-up."""
-        return [arm for request, arm in self.arms.items() if request.variant in ("", LONG)]
-
-    @contextmanager
-    def noting_errors(self, doing: object, *recipes: str) -> Iterator[None]:
-        """What cannot be judged keeps the flow from passing, but not from judging the rest."""
-        try:
-            yield
-        except CannotJudge as error:
-            if (line := f"{doing}: {error}") not in self.errors:
-                self.errors.append(line)
-
-    def gather(self, futures: Mapping[K, PrefectFuture[T]], describe: Callable[[K], object] = str) -> dict[K, T]:
-        """The results of the tasks that gave one."""
-        self.tasks += len(futures)
-        results = {}
-        for key, future in futures.items():
-            with self.noting_errors(describe(key)):
-                results[key] = future.result()
-        return results
-
-    def expect(self, work: Iterable[Request | Job]) -> None:
-        """Count these arms and jobs in the time left, each once."""
-        for each in work:
-            if (key := each.name if isinstance(each, Job) else each) not in self.expected:
-                self.expected.add(key)
-                self.meter.expect(0 if isinstance(each, Request) and self.folder(each).is_dir() else each.steps)
-
-    def train(self, requests: Iterable[Request], doing: str) -> None:
-        if new := [request for request in dict.fromkeys(requests) if request not in self.tried]:
-            self.tried.update(new)
-            self.expect(new)
-            self.meter.begin(doing)
-            self.arms.update(self.gather({request: train_arm.submit(request) for request in new}))
-
-    def run(self, jobs: Sequence[Job], doing: str) -> dict[str, list[Finding]]:
-        self.expect(jobs)
-        self.meter.begin(doing)
-        return self.gather({job.name: do_job.submit(job) for job in jobs})
-
-    def say(self, line: str) -> None:
-        self.meter.say(line)
-
-    def folder(self, request: Request) -> Path:
-        return self.home / "arms" / folder_name(request, self.config, self.setup)
+    def run(self, calls: Sequence[Call]) -> Iterator[tuple[Call, Callable[[], Any]]]:
+        """Start them all. Gives each call as it ends, with a function that gives its result or raises its error."""
 
 
-SESSION: ContextVar[Session] = ContextVar("session")
+def open_tasks(preparation: Preparation, count: int) -> Tasks:
+    """`count` is that of the workers."""
+    workers = preparation.workers
+    return RayTasks(preparation, workers, count) if isinstance(workers, Cluster) else LocalTasks(preparation, count)
+
+
+@task(name="reuse", task_run_name="{title}", **UNCACHED)
+def show_as_cached(title: str) -> State[None]:
+    return states.Completed(name="Cached", message="An earlier flow did the same work.")
 
 
 def _worker_was_lost(task: object, run: object, state: State[Any]) -> bool:
-    if lost := isinstance(state.data, WorkerLost):
-        SESSION.get().meter.say(f"Note: {state.data}; trying again")
-    return lost
+    return isinstance(state.data, WorkerLost)
 
 
-_OPTIONS: dict[str, Any] = {
-    "cache_policy": NO_CACHE,
-    "persist_result": False,
-    "retries": RETRIES,
-    "retry_condition_fn": _worker_was_lost,
-}
+@task(name="work", task_run_name="{title}", retries=RETRIES, retry_condition_fn=_worker_was_lost, **UNCACHED)
+def _in_a_local_worker(title: str, attempt: Callable[[int], Any]) -> Any:
+    return attempt(task_run.run_count - 1)
 
 
-@task(task_run_name="{request}", **_OPTIONS)
-def train_arm(request: Request) -> Arm:
-    """A finished arm with the same fingerprint is reused."""
-    session = SESSION.get()
-    folder = session.folder(request)
-    if arm := _kept_arm(folder):
-        session.reused.append(request)
-    else:
-        work = session.home / CHECKPOINTS / folder.name
-        stream = Relay(Stream(request, session.tracker.log_rows, session.meter.say))
-        arguments = (
-            session.config,
-            session.setup,
-            ArmJob(request=request, checkpoints=work),
-            folder,
-            session.saved_cases,
-            stream,
-        )
-        session.workers.call(session.meter.advance, train, *arguments)
-        arm = read_arm(folder)
-    session.tracker.log_arm(arm)
-    return arm
+class LocalTasks:
+    """A thread of the task runner waits for each worker process."""
+
+    def __init__(self, preparation: Preparation, count: int) -> None:
+        self._preparation = preparation
+        self.runner: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=count)
+
+    def run(self, calls: Sequence[Call]) -> Iterator[tuple[Call, Callable[[], Any]]]:
+        started = {
+            _in_a_local_worker.submit(each.title, functools.partial(self._attempt, each)): each for each in calls
+        }
+        return ((started[future], self._noted(future).result) for future in as_completed(list(started)))
+
+    def _noted(self, future: PrefectFuture[Any]) -> PrefectFuture[Any]:
+        self._preparation.last_task = future.task_run_id
+        return future
+
+    def _attempt(self, call: Call, earlier_attempts: int) -> Any:
+        meter = self._preparation.meter
+        try:
+            return self._preparation.workers.call(meter.advance, call.function, *call.arguments)
+        except WorkerLost as error:
+            if earlier_attempts < RETRIES:
+                meter.say(f"Note: {error}; trying again")
+            raise
 
 
-def _kept_arm(folder: Path) -> Arm | None:
-    """One that is damaged, as after a power cut, makes room for a new one."""
-    if not folder.is_dir():
-        return None
-    try:
-        return read_arm(folder)
-    except CannotJudge:
-        shutil.rmtree(folder, ignore_errors=True)
-        return None
+class FailedOnNode(Exception):
+    """Makes the task fail in Prefect, and still brings back what the job printed."""
+
+    answer: bytes
 
 
-@task(task_run_name="{job.name}", **_OPTIONS)
-def do_job(job: Job) -> list[Finding]:
-    session = SESSION.get()
-    key = fingerprints.of_job(job.name, list(job.recipes), session.config, session.setup) if job.reusable else None
-    with suppress(KeyError, TypeError, ValueError):
-        if key and (kept := [Finding.from_json(each) for each in kept_results.recall(session.home, key) or ()]):
-            session.reused_jobs.append(job.name)
-            session.meter.advance(job.steps)
-            return kept
-    findings = session.workers.call(session.meter.advance, run_job, session.config, session.setup, job)
-    if key:
-        kept_results.keep(session.home, key, redacted([asdict(each) for each in findings]))
-    return findings
+def _work_on_a_node(title: str, parcel: bytes, mailbox: Any, name: str) -> bytes:
+    answer = work_on_node(parcel, mailbox, name)
+    if cause := ray_transfer.error_in(answer):
+        failure = FailedOnNode(cause)
+        failure.answer = answer
+        raise failure
+    return answer
+
+
+# The function keeps its own name, so that Ray sends it by reference.
+_on_a_node = task(name="work on Ray", task_run_name="{title}", **UNCACHED)(_work_on_a_node)
+
+
+class RayTasks:
+    """Ray runs the tasks. A thread here passes on what each reports, and submits it again if its node is lost."""
+
+    def __init__(self, preparation: Preparation, cluster: Cluster, count: int) -> None:
+        from prefect_ray import RayTaskRunner
+
+        self._meter, self._cluster, self._count = preparation.meter, cluster, count
+        self.runner: TaskRunner[Any] = RayTaskRunner(cluster.settings.address)
+
+    def run(self, calls: Sequence[Call]) -> Iterator[tuple[Call, Callable[[], Any]]]:
+        threads = futures.ThreadPoolExecutor(self._count)
+        started = {threads.submit(contextvars.copy_context().run, self._follow, each): each for each in calls}
+        threads.shutdown(wait=False)
+        return ((started[future], future.result) for future in futures.as_completed(started))
+
+    def _follow(self, call: Call) -> Any:
+        for _ in range(RETRIES):
+            try:
+                return self._attempt(call)
+            except WorkerLost as error:
+                self._meter.say(f"Note: {error}; trying again")
+        return self._attempt(call)
+
+    def _attempt(self, call: Call) -> Any:
+        submit = functools.partial(self._submit, call.title)
+        return self._cluster.call_through(submit, self._meter.advance, call.function, call.arguments, {})
+
+    def _submit(
+        self, title: str, options: dict[str, Any], arguments: dict[str, Any]
+    ) -> tuple[Any, Callable[[], bytes]]:
+        from prefect_ray.context import remote_options
+
+        with remote_options(**options):
+            future: Any = _on_a_node.submit(title, **arguments)
+
+        def answer() -> bytes:
+            try:
+                return bytes(future.result())
+            except FailedOnNode as failure:
+                return failure.answer
+            except Exception as error:
+                # A node that is gone cannot report its own end.
+                with suppress(Exception), get_client(sync_client=True) as client:
+                    crashed: State[Any] = states.Crashed(message=type(error).__name__)
+                    client.set_task_run_state(future.task_run_id, crashed, force=True)
+                raise
+
+        return future.wrapped_future, answer

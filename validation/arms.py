@@ -26,6 +26,8 @@ SaveCase = Callable[..., str]
 ARM_SCHEMA = 1
 BASELINE = "bf16"
 LONG, LADDER, NO_WARMUP = "long", "ladder", "no-warmup"
+CONTROL = "control"
+"""The variant of a candidate whose FP8 is made worse on purpose."""
 
 TRAIN_LOSS = "train/loss"
 GRADIENT_NORM = "train/gradient_norm"

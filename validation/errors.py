@@ -1,4 +1,6 @@
-"""The error that users see as one line."""
+"""The error that users see as one line, and the words for others' errors."""
+
+import signal
 
 
 class CannotJudge(Exception):
@@ -14,3 +16,13 @@ class SettingNeeded(CannotJudge):
 
     def __str__(self) -> str:
         return f"{self.cause}; {self.cure}"
+
+
+def one_line(error: BaseException) -> str:
+    """The first line of its message, or else its kind."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def describe_exit(code: int) -> str:
+    """How a process ended. A negative code is the signal that killed it."""
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

@@ -51,6 +51,11 @@ class Finding:
     """If false, being skipped or inconclusive does not hold back a pass. A failure always counts."""
     details: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def counts(self) -> bool:
+        """Whether the verdict depends on it."""
+        return self.required or self.status is Status.FAIL
+
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         known: dict[str, Any] = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
@@ -88,6 +93,22 @@ class Report:
     findings: list[Finding]
     errors: list[str] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
+    error_subjects: dict[str, list[str]] = field(default_factory=dict)
+    """By error, the recipes that it concerns. An error that is not here concerns them all."""
+
+    def errors_of(self, subject: str) -> list[str]:
+        return [error for error in self.errors if subject in self.error_subjects.get(error, [subject])]
+
+    @property
+    def reason(self) -> str:
+        """The error or the finding that keeps it from a pass; empty if there is none."""
+        if self.verdict is Verdict.ERROR:
+            return self.errors[0]
+        counted = [each for each in self.findings if each.counts]
+        if self.verdict is Verdict.PASS or not counted:
+            return ""
+        culprit = first_worst(counted)
+        return f"{culprit.subject}: {culprit.message}"
 
     @property
     def verdict(self) -> Verdict:
@@ -103,11 +124,14 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         findings = [asdict(finding) for finding in self.findings]
         head = {"schema": REPORT_SCHEMA, "verdict": self.verdict, "findings": findings, "errors": self.errors}
+        head |= {"error_subjects": self.error_subjects} if self.error_subjects else {}
         return head | {key: value for key, value in self.extra.items() if key not in head}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         if stored.get("schema") != REPORT_SCHEMA:
             raise CannotJudge(f"this report has schema {stored.get('schema')!r}; upgrade fp8gate to read it")
-        extra = {key: value for key, value in stored.items() if key not in ("schema", "verdict", "findings", "errors")}
-        return cls([Finding.from_json(each) for each in stored["findings"]], list(stored["errors"]), extra)
+        head = ("schema", "verdict", "findings", "errors", "error_subjects")
+        extra = {key: value for key, value in stored.items() if key not in head}
+        findings = [Finding.from_json(each) for each in stored["findings"]]
+        return cls(findings, list(stored["errors"]), extra, dict(stored.get("error_subjects", {})))

@@ -21,18 +21,18 @@ def print_summary(report: Report) -> None:
         table = _table(outcome, stacked=True)
     if outcome.recipes:
         screen.print("", table, "", sep="\n", soft_wrap=False)
-    if outcome.recipes and outcome.get("setup.emulated"):
+    if outcome.recipes and outcome.facts.emulated:
         screen.print(EMULATED)
     if served := serving.table(report.findings):
         screen.print("", _serving_table(served), "", sep="\n", soft_wrap=False)
     print_findings(outcome.news)
     print_verdict(report, f"({outcome.scope})" + f"\n{SHORT_RUN}" * outcome.trained)
-    reused = sum(arm["reused"] for arm in report.extra["arms"])
-    arms = f"{len(report.extra['arms'])} arms" + (f", {reused} reused" if reused else "")
-    if jobs := outcome.get("reused"):
+    reused = sum(arm["reused"] for arm in outcome.facts.arms)
+    arms = f"{len(outcome.facts.arms)} arms" + (f", {reused} reused" if reused else "")
+    if jobs := outcome.facts.reused:
         screen.print(plain(f"Reused from an earlier flow on this machine: {', '.join(jobs)}"))
-    screen.print(plain(f"Details: `fp8gate ui`, MLflow run {report.extra['mlflow_run']} ({arms})"))
-    if (folder := outcome.get("reports")) and (page := Path(folder, "report.html")).is_file():
+    screen.print(plain(f"Details: `fp8gate ui`, MLflow run {outcome.facts.mlflow_run} ({arms})"))
+    if (folder := outcome.facts.reports) and (page := Path(folder, "report.html")).is_file():
         screen.print(plain(f"Report: {page}"))
 
 

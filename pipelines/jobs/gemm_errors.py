@@ -22,7 +22,8 @@ def model_gemm_errors(advance: Advance, config: Config, setup: Setup) -> list[Ge
     from fp8gate.stages.training.engines.local import LocalEngine
 
     engine = engine_for(config, setup)
-    return errors_of(engine.backends) if isinstance(engine, LocalEngine) else []
+    assert isinstance(engine, LocalEngine)
+    return errors_of(engine.backends)
 
 
 def errors_of(backends: Mapping[str, "Backend"]) -> list[GemmErrors]:

@@ -8,6 +8,7 @@ from fp8gate.pipelines.runtime import git
 from fp8gate.validation.credentials import redact
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status, Verdict
+from fp8gate.validation.report.flow_facts import FlowFacts
 from fp8gate.validation.stage_names import CONFORMANCE
 
 
@@ -35,7 +36,7 @@ def cheapest_failing(good: str, bad: str, checks: Sequence[Check], judge: Judge)
         if report.verdict is Verdict.ERROR:
             raise CannotJudge(f"the bad commit {bad[:10]} cannot be judged: {report.errors[0]}")
         if report.verdict is Verdict.FAIL:
-            recipes = report.extra["config"]["recipes"]
+            recipes = FlowFacts.of(report).recipes
             failing = [each.subject for each in report.findings if each.status is Status.FAIL]
             return Check(check.stage, next((name for name in failing if name in recipes), recipes[0])), report
     return None

@@ -1,6 +1,13 @@
-"""The loop of `fp8gate serve`: it queues new commits in Prefect, and gives each free set of GPUs one flow."""
+"""The loop of `fp8gate serve`: it queues new commits in Prefect, and gives each free set of GPUs one flow run.
+
+Prefect's engine runs each flow and sets its states. What its own runners lack is here: dropping superseded commits,
+a set of GPUs for each flow, and going on after a restart.
+"""
 
 import contextlib
+import os
+import signal
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,34 +17,44 @@ from uuid import UUID
 
 from prefect import State, states
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import ObjectNotFound
 
-from fp8gate.pipelines.per_commit.flow_process import FreshRun, Settings
 from fp8gate.pipelines.per_commit.queue import Branch, Queued, superseded
+from fp8gate.pipelines.per_commit.served_flow import ENTRY_POINT, environment_for
 from fp8gate.pipelines.runtime.home import new_log
+from fp8gate.pipelines.target import Arguments
 from fp8gate.pipelines.tracking.tracker import StoreAway, open_client
-from fp8gate.validation.credentials import redact
-from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Report, Verdict
-from fp8gate.validation.report import Outcome, render_markdown
+from fp8gate.stages.training.engines.command.run_program import Supervised
+from fp8gate.validation.credentials import redact, scrubbed
+from fp8gate.validation.errors import CannotJudge, describe_exit
 
 WATCHED = "watched"
 ATTEMPTS = 3
 """Of a flow whose process is ended from outside, or that cannot reach MLflow."""
-STATES: dict[Verdict, tuple[Callable[..., State[Any]], str]] = {
-    Verdict.PASS: (states.Completed, "Passed"),
-    Verdict.FAIL: (states.Failed, "Failed"),
-    Verdict.INCONCLUSIVE: (states.Failed, "Inconclusive"),
-    Verdict.ERROR: (states.Crashed, "Crashed"),
-}
+
+
+class FlowProcess:
+    """Prefect's engine, on one flow run. It loads fp8gate's entry point, whatever the deployment says by now."""
+
+    def __init__(self, flow_run: UUID, environment: Mapping[str, str], log: Path) -> None:
+        self._logging = contextlib.ExitStack()
+        self.log = self._logging.enter_context(scrubbed(log))
+        whole = {**os.environ, **environment, "PREFECT__FLOW_ENTRYPOINT": ENTRY_POINT}
+        self._program = Supervised([sys.executable, "-P", "-m", "prefect.engine", str(flow_run)], None, whole, log)
+
+    def exit_code(self) -> int | None:
+        return self._program.wait(0)
+
+    def stop(self) -> None:
+        self._program.stop()
+        self._logging.close()
 
 
 @dataclass(frozen=True)
-class Job:
+class Started:
     request: Queued
-    run: FreshRun
+    process: FlowProcess
 
 
 @dataclass(kw_only=True)
@@ -48,15 +65,15 @@ class Dispatcher:
     kinds: Mapping[UUID, str]
     """By deployment."""
     branch: Branch
-    settings: Settings
+    arguments: Arguments
     slots: Sequence[Mapping[str, str]]
-    """For each flow that may run at once, its environment variables."""
+    """For each flow that may run at once, its environment variables. There are none if a work pool runs the flows."""
     claims: Path
     """Holds a file for each request that this server has taken and not answered."""
     say: Callable[[str], None]
-    start: Callable[..., FreshRun] = FreshRun
+    start: Callable[..., FlowProcess] = FlowProcess
     reach_mlflow: Callable[[], object] = open_client
-    jobs: dict[int, Job] = field(default_factory=dict)
+    jobs: dict[int, Started] = field(default_factory=dict)
     head: str | None = None
     losses: dict[UUID, int] = field(default_factory=dict)
 
@@ -86,7 +103,7 @@ class Dispatcher:
 
     def stop(self) -> None:
         for job in self.jobs.values():
-            job.run.stop()
+            job.process.stop()
         self.jobs.clear()
 
     def requeue_orphans(self) -> None:
@@ -95,7 +112,8 @@ class Dispatcher:
         for flow_run in {UUID(file.stem) for file in self.claims.glob("*.claim")} - running:
             with contextlib.suppress(ObjectNotFound):
                 state = self.client.read_flow_run(flow_run).state
-                if state and (state.is_pending() or state.is_running()):
+                # The engine calls a flow run crashed when it is told to stop.
+                if state and (state.is_pending() or state.is_running() or state.is_crashed()):
                     self.client.set_flow_run_state(flow_run, states.Scheduled(name="Interrupted"), force=True)
                 elif state and state.is_cancelling():
                     self.client.set_flow_run_state(flow_run, states.Cancelled(), force=True)
@@ -124,37 +142,40 @@ class Dispatcher:
         return False
 
     def _release(self, flow_run: UUID) -> None:
-        for suffix in (".json", ".claim"):
-            (self.claims / f"{flow_run}{suffix}").unlink(missing_ok=True)
+        (self.claims / f"{flow_run}.claim").unlink(missing_ok=True)
 
     def _start(self, request: Queued, slot: int) -> None:
-        profile = (self.settings.value("profile") if request.kind == "commit" else None) or request.kind
-        self.client.set_flow_run_name(request.flow_run, f"{request.kind} {request.commit[:10]}")
-        self.client.set_flow_run_state(request.flow_run, states.Running())
-        arguments, log = self.settings.arguments(request.commit, profile=profile), new_log(str(request.flow_run))
-        run = self.start(arguments, self.claims / f"{request.flow_run}.json", log, self.slots[slot])
-        self.jobs[slot] = Job(request, run)
-        self.say(f"{request.kind} {request.commit[:10]}: started; see {log}")
+        name, log = f"{request.kind} {request.commit[:10]}", new_log(str(request.flow_run))
+        self.client.update_flow_run(request.flow_run, name=name, parameters={"commit": request.commit})
+        environment = environment_for(request.kind, self.branch.name, self.arguments) | dict(self.slots[slot])
+        self.jobs[slot] = Started(request, self.start(request.flow_run, environment, log))
+        self.say(f"{name}: started; see {log}")
 
-    def _is_over(self, job: Job) -> bool:
-        """A job that is over and has no answer becomes an orphan."""
-        flow_run = job.request.flow_run
+    def _is_over(self, job: Started) -> bool:
+        """A job that is over and still claimed becomes an orphan."""
+        request, code = job.request, job.process.exit_code()
         try:
-            state = self.client.read_flow_run(flow_run).state
+            state = self.client.read_flow_run(request.flow_run).state
         except ObjectNotFound:
             state = None
-        if not (state and state.is_running()):
-            job.run.stop()
-            self.say(f"{job.request.kind} {job.request.commit[:10]}: stopped from Prefect")
+        if not state or state.is_cancelling() or state.is_cancelled():
+            job.process.stop()
+            with contextlib.suppress(ObjectNotFound):
+                self._answer(request, states.Cancelled(message="stopped from Prefect"))
             return True
-        if job.run.process.is_alive():
+        if code is None:
             return False
-        report = job.run.report()
-        if job.run.lost or (report.verdict is Verdict.ERROR and self._mlflow_is_away()):
-            self.losses[flow_run] = self.losses.get(flow_run, 0) + 1
-            if self.losses[flow_run] < ATTEMPTS:
+        job.process.stop()
+        judged = state.is_completed() or state.is_failed()
+        if not judged and (-code in (signal.SIGKILL, signal.SIGTERM) or self._mlflow_is_away()):
+            self.losses[request.flow_run] = self.losses.get(request.flow_run, 0) + 1
+            if self.losses[request.flow_run] < ATTEMPTS:
                 return True
-        self._publish(job.request, report)
+        if state.is_final():
+            self._tell(request, state)
+        else:
+            cause = f"the flow's process {describe_exit(code)}; see {job.process.log}"
+            self._answer(request, states.Crashed(message=cause))
         return True
 
     def _mlflow_is_away(self) -> bool:
@@ -164,13 +185,10 @@ class Dispatcher:
             return isinstance(error, StoreAway)
         return False
 
-    def _publish(self, request: Queued, report: Report) -> None:
-        outcome, (kind, name) = Outcome(report), STATES[report.verdict]
-        summary = ArtifactCreate(type="markdown", data=render_markdown(outcome), flow_run_id=request.flow_run)
-        self.client.create_artifact(summary)
-        self._answer(request, kind(name=name, message="Already judged. " * outcome.get("repeated", 0) + outcome.reason))
-
     def _answer(self, request: Queued, state: State[Any]) -> None:
         self.client.set_flow_run_state(request.flow_run, state, force=True)
+        self._tell(request, state)
+
+    def _tell(self, request: Queued, state: State[Any]) -> None:
         self._release(request.flow_run)
         self.say(f"{request.kind} {request.commit[:10]}: {state.name}: {state.message}")

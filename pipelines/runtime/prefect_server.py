@@ -5,24 +5,22 @@ import multiprocessing
 import os
 import socket
 import time
+import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import UUID
 
+from fp8gate.pipelines.runtime.child_process import detach
 from fp8gate.pipelines.runtime.home import first_start, switch_off_telemetry
-from fp8gate.pipelines.workers.local import detach
+from fp8gate.pipelines.runtime.terminal import console, plain
 from fp8gate.validation.credentials import redact
 from fp8gate.validation.errors import CannotJudge
 
 STARTUP_SECONDS = 300
 """A first start migrates the database, which takes 15 s on an idle machine and far longer on a busy one."""
 RECORDING_SECONDS = 20
-QUIET = {
-    "PREFECT_LOGGING_LEVEL": "CRITICAL",
-    "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL",
-    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-}
+QUIET = {"PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL", "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false"}
 
 
 @contextmanager
@@ -34,9 +32,15 @@ def prefect_server(home: Path, log: Path, address: tuple[str, int] | None = None
     switch_off_telemetry()
     for key, value in QUIET.items():
         os.environ.setdefault(key, value)
+    if "PREFECT_LOGGING_LEVEL" not in os.environ:
+        # The flows' logs go to the server, and the terminal has fp8gate's own lines.
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if url := os.environ.get("PREFECT_API_URL"):
         yield url
         return
+    if profile := _profile_with_a_server():
+        note = f"Note: Prefect's profile {profile} is not used; to report to its server, set PREFECT_API_URL"
+        console(stderr=True).print(plain(note))
     os.environ["PREFECT_HOME"] = str(home / "prefect")
     (home / "prefect").mkdir(exist_ok=True)
     try:
@@ -75,24 +79,34 @@ def connected(url: str, log: Path) -> Iterator[None]:
         yield
 
 
-def await_records(flow_run: UUID, tasks: int) -> None:
-    """Task states reach the server as events, which are lost if the process ends first."""
+def await_records(last_task: UUID | None) -> None:
+    """Logs and task states reach the server in the background, and in order. They are lost if it is stopped first."""
     from prefect import get_client
-    from prefect.client.schemas.filters import FlowRunFilter
     from prefect.events.worker import EventsWorker
+    from prefect.exceptions import ObjectNotFound
+    from prefect.logging.handlers import APILogWorker
 
     # This logger of Prefect's ignores its settings, and reports each slow drain.
     logging.getLogger(EventsWorker.__name__).setLevel(logging.ERROR)
-    EventsWorker.drain_all(timeout=RECORDING_SECONDS)
-    deadline, of_flow = time.monotonic() + RECORDING_SECONDS, FlowRunFilter.model_validate({"id": {"any_": [flow_run]}})
+    for worker in (EventsWorker, APILogWorker):
+        worker.drain_all(timeout=RECORDING_SECONDS)
+    deadline = time.monotonic() + RECORDING_SECONDS
     with get_client(sync_client=True) as client:
-        while time.monotonic() < deadline:
-            # The server returns at most 200 at once, so only the last ones are awaited.
-            skipped = max(0, tasks - 100)
-            recorded = client.read_task_runs(flow_run_filter=of_flow, offset=skipped)
-            if sum(bool(each.state and each.state.is_final()) for each in recorded) >= tasks - skipped:
-                return
-            time.sleep(0.2)
+        while last_task and time.monotonic() < deadline:
+            with suppress(ObjectNotFound):
+                if (state := client.read_task_run(last_task).state) and state.is_final():
+                    return
+            time.sleep(0.05)
+
+
+def _profile_with_a_server() -> str | None:
+    """The active one, as after `prefect cloud login`."""
+    file = Path(os.environ.get("PREFECT_HOME") or "~/.prefect", "profiles.toml").expanduser()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = tomllib.loads(file.read_text(encoding="utf-8"))
+        name = os.environ.get("PREFECT_PROFILE") or stored["active"]
+        return str(name) if stored["profiles"][name]["PREFECT_API_URL"] else None
+    return None
 
 
 def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -23,6 +24,8 @@ class Meter:
         self._lock = threading.Lock()
         self._doing, self._total, self._done = "starting", 0, 0
         self._started = self._printed = time.monotonic()
+        self.listener: Callable[[str, float | None], None] = lambda line, share: None
+        """Hears each line, on a terminal too. A line of progress comes with the share of the work that is done."""
 
     def __enter__(self) -> Self:
         self._bar.__enter__()
@@ -34,6 +37,7 @@ class Meter:
 
     def say(self, line: str) -> None:
         self._screen.print(plain(line))
+        self.listener(line, None)
 
     def begin(self, doing: str) -> None:
         with self._lock:
@@ -58,6 +62,8 @@ class Meter:
             minutes, seconds = divmod(round((now - self._started) * (total - self._done) / self._done), 60)
             left += f", about {minutes}:{seconds:02} left"
         self._bar.update(self._task, description=self._doing, total=total, completed=self._done, left=left)
-        if not self._screen.is_terminal and (at_once or now - self._printed > SECONDS_PER_LINE):
-            self._printed = now
-            self.say(f"{self._doing}: {left}")
+        if at_once or now - self._printed > SECONDS_PER_LINE:
+            self._printed, line = now, f"{self._doing}: {left}"
+            if not self._screen.is_terminal:
+                self._screen.print(plain(line))
+            self.listener(line, self._done / total)

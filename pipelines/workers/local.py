@@ -6,7 +6,6 @@ import os
 import queue
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,9 +14,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from fp8gate.pipelines.runtime.child_process import detach
 from fp8gate.pipelines.runtime.home import home
 from fp8gate.validation.credentials import redact
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, describe_exit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -105,14 +105,15 @@ class Workers:
             worker.process.kill()
             worker.process.join()
             code = worker.process.exitcode or 0
-            cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
             if not self._closed:
                 self._all.remove(worker)
                 worker = self._start(worker.gpus)
             if interrupted and not isinstance(error, EOFError):
                 raise
             lost = -code in (signal.SIGKILL, signal.SIGTERM) and not self._closed
-            raise (WorkerLost if lost else CannotJudge)(f"a worker process {cause}; see {self.log}") from error
+            raise (WorkerLost if lost else CannotJudge)(
+                f"a worker process {describe_exit(code)}; see {self.log}"
+            ) from error
         finally:
             self._idle.put(worker)
         if message[0] == "error":
@@ -139,15 +140,6 @@ class _Worker:
         self.process = context.Process(target=_serve, args=(theirs, directory, log, gpus))
         self.process.start()
         theirs.close()
-
-
-def detach(log: Path) -> None:
-    """In a child process: write to the log, leave Ctrl-C to the parent, and end when it does."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    with log.open("ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
 
 
 def without_relays(args: Sequence[Any]) -> list[Any]:
@@ -196,9 +188,3 @@ def _visible_gpus(advance: Advance) -> list[str]:
 
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",")[:count] if named else [str(each) for each in range(count)]
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

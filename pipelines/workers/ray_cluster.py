@@ -1,16 +1,14 @@
-"""Workers on a Ray cluster. In a flow, each job is a Prefect task that `prefect-ray` places."""
+"""Workers on a Ray cluster."""
 
-import contextlib
 import importlib.util
 import logging
 import os
 import pickle
 import socket
-import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Concatenate, Self
@@ -20,11 +18,13 @@ from fp8gate.pipelines.runtime.home import NO_TELEMETRY, home
 from fp8gate.pipelines.workers import ray_transfer
 from fp8gate.pipelines.workers.local import Advance, P, T, WorkerLost, Workers, deliver, without_relays
 from fp8gate.validation.credentials import redact
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, one_line
 
 POLL_SECONDS = 0.5
 CONNECT_SECONDS = 10
 ON_THE_HEAD = {"node:__internal_head__": 0.001}
+Submit = Callable[[dict[str, Any], dict[str, Any]], tuple[Any, Callable[[], bytes]]]
+"""From Ray's options and the arguments of `work_on_node`, to Ray's reference and a function that gives the answer."""
 
 
 def open_workers(config: Config, directory: Path, log: Path) -> Workers:
@@ -49,10 +49,12 @@ class Cluster(Workers):
 
     def __init__(self, config: Config, directory: Path, log: Path) -> None:
         super().__init__(directory, log)
-        self.config, self.settings, self._turns = config, config.cluster, threading.Semaphore()
+        self.config, self.settings = config, config.cluster
         if getattr(config.engine, "launcher", None):
             raise CannotJudge("engine.launcher and cluster.address would both place an arm's ranks; choose one")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        # Otherwise a call without a connection would start a Ray cluster on this machine.
+        os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
         if not importlib.util.find_spec("prefect_ray"):
             raise CannotJudge("cluster.address needs Ray and prefect-ray; install fp8gate's `ray` extra")
         self._ray: Any = importlib.import_module("ray")
@@ -81,7 +83,7 @@ class Cluster(Workers):
                 socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
             self._ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
-            raise CannotJudge(redact(f"cannot use the Ray cluster at {address}: {_first_line(error)}")) from error
+            raise CannotJudge(redact(f"cannot use the Ray cluster at {address}: {one_line(error)}")) from error
         nodes, ranks = self._nodes(), self.config.engine.ranks
         if not os.environ.get("PREFECT_API_URL") and {each["NodeManagerHostname"] for each in nodes} - {
             socket.gethostname()
@@ -96,23 +98,30 @@ class Cluster(Workers):
         pass
 
     def spread(self, device: str, ranks: int, workers: int | None) -> int:
-        count = workers or max(1, self._places())
-        self._turns = threading.Semaphore(count)
-        return count
+        return workers or max(1, self._places())
 
     def call(self, advance: Advance, job: Callable[Concatenate[Advance, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        name, errors = uuid.uuid4().hex, self._ray.exceptions
+        return self.call_through(self._submit, advance, job, args, kwargs)
+
+    def call_through(
+        self, submit: Submit, advance: Advance, job: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> T:
+        """The job is cancelled on any error."""
+        if self._closed:
+            raise CannotJudge("the flow was stopped")
+        name, errors, needs = uuid.uuid4().hex, self._ray.exceptions, dict(self._needs)
+        options = {"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU"), "resources": needs, "max_retries": 0}
         parcel = ray_transfer.pack(job, without_relays(args), kwargs, home(), self.log, self.settings.scratch)
         try:
-            with (
-                self._turns,
-                self._submitted(job.__name__, {"parcel": parcel, "mailbox": self._mailbox, "name": name}) as future,
-            ):
-                reference, result = future
+            reference, result = submit(options, {"parcel": parcel, "mailbox": self._mailbox, "name": name})
+            try:
                 for _ in self._waiting_for(reference):
                     for message in self._ray.get(self._mailbox.take.remote(name)):
                         deliver(message, advance, args)
                 answer = result()
+            except BaseException:
+                self._ray.cancel(reference, force=True)
+                raise
         except (
             errors.WorkerCrashedError,
             errors.NodeDiedError,
@@ -128,37 +137,9 @@ class Cluster(Workers):
     def close(self) -> None:
         self._closed = True
 
-    @contextlib.contextmanager
-    def _submitted(self, title: str, arguments: dict[str, Any]) -> Iterator[tuple[Any, Callable[[], bytes]]]:
-        """Ray's reference to the job, and a function that gives its answer. It is cancelled on any error."""
-        needs = dict(self._needs)
-        options = {"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU"), "resources": needs, "max_retries": 0}
-        from prefect import flow, task
-        from prefect.cache_policies import NO_CACHE
-        from prefect.context import FlowRunContext, TaskRunContext
-
-        with contextlib.ExitStack() as stack:
-            if in_flow := FlowRunContext.get():
-                from prefect_ray import RayTaskRunner
-                from prefect_ray.context import remote_options
-
-                runner: Any = stack.enter_context(RayTaskRunner(self.settings.address))
-                on_ray = task(name=f"{title} on Ray", cache_policy=NO_CACHE, persist_result=False)(_work)
-                # The running flow and task would be sent along by value, and they hold this process's session.
-                stack.enter_context(in_flow.model_copy(update={"flow": flow(name="fp8gate")(_work)}))
-                if in_task := TaskRunContext.get():
-                    stack.enter_context(in_task.model_copy(update={"task": on_ray}))
-                with remote_options(**options):
-                    future = runner.submit(on_ray, arguments)
-                reference, result = future.wrapped_future, future.result
-            else:
-                reference = self._ray.remote(**options)(_work).remote(**arguments)
-                result = lambda: self._ray.get(reference)  # noqa: E731
-            try:
-                yield reference, result
-            except BaseException:
-                self._ray.cancel(reference, force=True)
-                raise
+    def _submit(self, options: dict[str, Any], arguments: dict[str, Any]) -> tuple[Any, Callable[[], bytes]]:
+        reference = self._ray.remote(**options)(work_on_node).remote(**arguments)
+        return reference, lambda: self._ray.get(reference)
 
     def _waiting_for(self, reference: Any) -> Iterator[None]:
         """Yields now and then, and once more when the job has ended."""
@@ -188,8 +169,7 @@ class Cluster(Workers):
         )
 
 
-def _work(parcel: bytes, mailbox: Any, name: str) -> bytes:
-    """On a node."""
+def work_on_node(parcel: bytes, mailbox: Any, name: str) -> bytes:
     import ray
 
     unsent: list[Any] = []
@@ -221,10 +201,6 @@ def _refers_to(directory: Path, setting: Any) -> bool:
     )
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def _cause(error: Exception) -> str:
     """Ray's own text starts with a traceback from the node."""
-    return _first_line(cause) if (cause := getattr(error, "cause", None)) else str(error).strip().rpartition("\n")[2]
+    return one_line(cause) if (cause := getattr(error, "cause", None)) else str(error).strip().rpartition("\n")[2]

@@ -81,6 +81,11 @@ def run(parcel: Parcel, send: Callable[[tuple[int, Any]], object]) -> bytes:
         return pickle.dumps((result, error, files, b"".join(file.read_bytes() for file in _files(own / "log"))))
 
 
+def error_in(answer: bytes) -> str | None:
+    error = pickle.loads(answer)[1]
+    return str(error[1]) if error else None
+
+
 def unpack(answer: bytes, home: Path, log: Path) -> Any:
     """The job's result, with its files in place."""
     result, error, files, printed = pickle.loads(answer)

@@ -12,11 +12,13 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from fp8gate.pipelines.cli import main
+from fp8gate.pipelines.runtime.prefect_server import await_records, connected, prefect_server
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 PATIENCE_SECONDS = 1200
@@ -213,3 +215,35 @@ def postgres():
         yield server
         with contextlib.suppress(subprocess.CalledProcessError):
             server.stop()
+
+
+@pytest.fixture(scope="session")
+def prefect_home(tmp_path_factory):
+    """Shared, since a new database takes long to make."""
+    return tmp_path_factory.mktemp("prefect")
+
+
+@pytest.fixture(scope="module")
+def prefect_client(prefect_home):
+    """Of a real server, to which flows in this process report."""
+    log = prefect_home / "log"
+    with mock.patch.dict(os.environ, PREFECT_API_URL=""), prefect_server(prefect_home, log) as url:
+        from prefect import get_client
+
+        with connected(url, log), get_client(sync_client=True) as client:
+            yield client
+            await_records(None)
+
+
+@pytest.fixture(scope="module")
+def page():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page.set_default_timeout(300_000)
+        page.route(lambda url: not url.startswith(("file:", "http://127.0.0.1:")), lambda route: route.abort())
+        yield page
+        browser.close()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8gate.validation.findings import Finding, Report
+from fp8gate.validation.report.flow_facts import FlowFacts
 
 DESCRIBED = ("commit", "dirty", "config", "setup")
 """The keys of a report that say what ran."""
@@ -44,7 +45,7 @@ def paired_findings(a: Report, b: Report, checks: Collection[str]) -> list[tuple
 
 def changed_layers(a: Report, b: Report) -> dict[str, list[Change]]:
     """For each recipe that both flows probed, every layer's error, the largest change first."""
-    old, new = (each.extra.get("layer_errors") or {} for each in (a, b))
+    old, new = (FlowFacts.of(each).layer_errors for each in (a, b))
     return {name: sorted(_paired(old[name], new[name]), key=_size, reverse=True) for name in old if name in new}
 
 

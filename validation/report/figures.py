@@ -47,7 +47,7 @@ def losses(outcome: Outcome) -> Iterator[Markup]:
 def gaps(outcome: Outcome) -> Iterator[Markup]:
     if not outcome.gaps:
         return
-    margin = outcome.get("config.parity.margin", 0.0)
+    margin = outcome.facts.margin or 0.0
     rows = [_row(each, f"{each.subject}, {each.check}", "+.3f", "%", each.status) for each in outcome.gaps]
     yield _note(
         "Held-out loss against BF16, in percent; positive is worse. A bar joins the 99% bounds, and must end left of "
@@ -82,7 +82,7 @@ def gemm_errors(outcome: Outcome) -> Iterator[Markup]:
         keys += [legend({each.accumulation: shade}), _note(", ".join(each.users) or "for comparison")]
     ticks = {math.log2(k): f"{k:,}" for k in outcome.gemm_errors[0].errors}
     text = "Modelled, not measured: each GEMM's declared accumulation, on standard normal E4M3 operands."
-    if outcome.get("setup.emulated"):
+    if outcome.facts.emulated:
         text += " Emulated recipes added in FP32 here, and are shown as Hopper would add them."
     yield _note(text)
     chart = line_chart("Relative RMS error of the sum (modelled)", lines, "K", x_ticks=ticks, powers_of_ten=True)
@@ -112,7 +112,7 @@ def trend(outcome: Outcome) -> Iterator[Markup]:
     emulated = " (some emulated)" * any(set(flow.emulated) & set(flow.speedups) & set(colours) for flow in flows)
     charts = []
     for title, values, level in (
-        ("Loss gap, %, and this flow's margin", [flow.gaps for flow in flows], outcome.get("config.parity.margin")),
+        ("Loss gap, %, and this flow's margin", [flow.gaps for flow in flows], outcome.facts.margin),
         (f"Speed-up{emulated}", [flow.speedups for flow in flows], 1.0),
     ):
         if lines := [line for name in colours if (line := _history(flows, values, name, colours[name]))]:

@@ -15,21 +15,21 @@ MOST_CHARACTERS = 600
 
 def render_markdown(outcome: Outcome) -> str:
     report = outcome.report
-    about = [f"profile {outcome.get('profile')}" if outcome.get("profile") else "", outcome.source, outcome.scope]
+    about = [f"profile {outcome.facts.profile}" if outcome.facts.profile else "", outcome.source, outcome.scope]
     blocks = [f"## fp8gate: {report.verdict.upper()}", _code(outcome.reason), _code("; ".join(filter(None, about)))]
-    if subject := outcome.get("commit_subject"):
+    if subject := outcome.facts.commit_subject:
         blocks.append(f"Commit subject: {_code(subject)}")
     if outcome.recipes:
         rows = [[_cell(cell.text) for cell in outcome.row(recipe)] for recipe in outcome.recipes]
         blocks.append(markdown_table([COLUMNS, *rows]))
     if served := [[_cell(text) for text in row] for row in serving.table(report.findings)]:
         blocks.append(markdown_table(served))
-    if outcome.recipes and outcome.get("setup.emulated"):
+    if outcome.recipes and outcome.facts.emulated:
         blocks.append("\\" + EMULATED)
     news = [f"**ERROR** {_code(error)}" for error in report.errors]
     news += [f"**{each.status.upper()}** {_code(f'{each.subject}: {each.message}')}" for each in outcome.news]
     blocks += _section("Findings", news) + _section("Not tested", map(_code, outcome.untested()))
-    if command := outcome.get("command"):
+    if command := outcome.facts.command:
         fence = _fence(command, least=3)
         blocks += ["### Reproduce", f"{fence}sh\n{printable(command)}\n{fence}"]
     return "\n\n".join(blocks) + "\n"

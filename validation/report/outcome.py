@@ -1,13 +1,14 @@
 """What every form of the report says about a flow."""
 
+import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fp8gate.validation.arms import BASELINE, Arm
 from fp8gate.validation.findings import Finding, Report, Status, Verdict, worst
 from fp8gate.validation.pairs import EVALUATIONS
+from fp8gate.validation.report.flow_facts import FlowFacts
 from fp8gate.validation.stage_names import (
     CONFORMANCE,
     CONVERGENCE,
@@ -56,7 +57,7 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """A flow's report with what it takes to draw it. Any key of `report.extra` may be missing."""
+    """A flow's report with what it takes to draw it."""
 
     report: Report
     arms: Sequence[Arm] = ()
@@ -64,20 +65,17 @@ class Outcome:
     """Oldest first."""
     gemm_errors: Sequence[GemmErrors] = ()
 
-    def get(self, path: str, default: Any = None) -> Any:
-        """The value at a dotted path in the report's `extra`."""
-        value: Any = self.report.extra
-        for key in path.split("."):
-            value = value.get(key) if isinstance(value, Mapping) else None
-        return default if value is None else value
+    @functools.cached_property
+    def facts(self) -> FlowFacts:
+        return FlowFacts.of(self.report)
 
     @property
     def recipes(self) -> list[str]:
         """None where the serving stage ran alone, which has its own table."""
-        return [] if list(self.get("config.stages", ())) == [SERVING] else list(self.get("config.recipes", ()))
+        return [] if self.facts.stages == [SERVING] else self.facts.recipes
 
     def is_emulated(self, recipe: str) -> bool:
-        return recipe in self.get("setup.emulated", ())
+        return recipe in self.facts.emulated
 
     @property
     def gaps(self) -> list[Finding]:
@@ -89,38 +87,34 @@ class Outcome:
 
     @property
     def source(self) -> str:
-        if not (commit := self.get("commit")):
+        if not (commit := self.facts.commit):
             return "no commit"
-        branch = f" on {self.get('branch')}" if self.get("branch") else ""
-        return f"commit {commit[:10]}{branch}{' with uncommitted changes' if self.get('dirty') else ''}"
+        branch = f" on {self.facts.branch}" if self.facts.branch else ""
+        return f"commit {commit[:10]}{branch}{' with uncommitted changes' if self.facts.dirty else ''}"
 
     @property
     def scope(self) -> str:
         """What the verdict covers."""
-        if not self.get("setup"):
+        if not (setup := self.facts.setup):
             return ""
-        size = f"{self.get('setup.parameters', 0) / 1e6:.3g}M parameters on {self.get('setup.hardware.name')}"
-        size = size if self.get("setup.parameters") else "a model that was not seen"
+        parameters = setup.get("parameters", 0)
+        size = f"{parameters / 1e6:.3g}M parameters on {setup.get('hardware', {}).get('name')}"
+        size = size if parameters else "a model that was not seen"
         if not self.trained:
-            return f"{' and '.join(self.get('config.stages', ()))} only, {size}"
-        return f"margin {self.get('config.parity.margin', math.nan):g}%, {self.get('config.train.steps')} steps, {size}"
+            return f"{' and '.join(self.facts.stages)} only, {size}"
+        return f"margin {self.facts.margin or math.nan:g}%, {self.facts.steps} steps, {size}"
 
     @property
     def trained(self) -> bool:
-        return bool(TRAINING_STAGES & set(self.get("config.stages", ())))
+        return bool(TRAINING_STAGES & set(self.facts.stages))
 
     @property
     def reason(self) -> str:
         """Why the verdict is what it is."""
         report = self.report
-        if report.verdict is Verdict.ERROR:
-            return report.errors[0]
-        counted = [each for each in report.findings if counts(each)]
-        if not counted:
-            return "Nothing was judged."
+        counted = [each for each in report.findings if each.counts]
         if report.verdict is not Verdict.PASS:
-            culprit = next(each for each in counted if each.status is worst(counted))
-            return f"{culprit.subject}: {culprit.message}"
+            return report.reason or "Nothing was judged."
         warned = sum(each.status is Status.WARN for each in counted)
         reason = f"All {len(counted)} required checks passed" + (f", {warned} with a warning." if warned else ".")
         if self.gaps:
@@ -142,15 +136,12 @@ class Outcome:
         """A recipe's line under `COLUMNS`."""
         own = [each for each in self.report.findings if each.subject == recipe]
         shared = [each for each in self.report.findings if each.subject not in self.recipes]
-        errors = [
-            error for error in self.report.errors if recipe in error or not any(name in error for name in self.recipes)
-        ]
         # The baseline's passes alone must not pass a recipe that was never judged.
-        verdict = Report(own + shared if own else [], errors).verdict
+        verdict = Report(own + shared if own else [], self.report.errors_of(recipe)).verdict
         mark = "*" if self.is_emulated(recipe) else ""
         return [
             Cell(recipe),
-            Cell(self.get("setup.backends", {}).get(recipe, "?") + mark),
+            Cell(self.facts.setup.get("backends", {}).get(recipe, "?") + mark),
             _stage(own, CONFORMANCE),
             self._gap(recipe) or _stage(own, CONVERGENCE),
             _stage(own, STABILITY),
@@ -173,34 +164,29 @@ class Outcome:
 
     def untested(self) -> Iterator[str]:
         """What a reader might take the verdict to cover, and it does not."""
-        if stages := [stage for stage in STAGES if stage not in self.get("config.stages", STAGES)]:
+        if stages := [stage for stage in STAGES if stage not in (self.facts.stages or STAGES)]:
             yield f"Stages not asked for: {', '.join(stages)}."
-        if recipes := [name for name in self.get("config.recipe", {}) if name not in self.get("config.recipes", ())]:
+        if recipes := [name for name in self.facts.config.get("recipe", {}) if name not in self.facts.recipes]:
             yield f"Recipes not asked for: {', '.join(recipes)}."
-        if emulated := self.get("setup.emulated"):
+        if emulated := self.facts.emulated:
             yield f"FP8 hardware, for {', '.join(emulated)}: emulation tests neither its kernels nor its speed."
-        if SERVING in self.get("config.stages", ()):
+        if SERVING in self.facts.stages:
             yield "A server's own kernels: the serving stage casts exactly, and sums in FP32."
-        if excluded := self.get("config.layers.exclude"):
+        if excluded := self.facts.config.get("layers", {}).get("exclude"):
             yield f"Layers that stay in BF16: {', '.join(excluded)}."
         for each in self.report.findings:
             if each.status is Status.SKIPPED:
                 yield f"Skipped for {each.subject}: {each.message}."
             elif unseen := each.details.get("unseen"):
                 yield f"Not seen by the probes in {each.subject}: {len(unseen)} GEMMs, such as {unseen[0]}."
-        if self.get("config.engine.ranks") == 1:
+        if self.facts.config.get("engine", {}).get("ranks") == 1:
             yield "Training on more than one rank."
-        if self.get("dirty"):
+        if self.facts.dirty:
             yield "The commit itself: the working tree had uncommitted changes."
         if lengths := [arm.request.steps for arm in self.arms if arm.request.precision != BASELINE]:
             yield f"Training beyond {max(lengths):,} steps. {SHORT_RUN}"
         elif self.trained:
             yield SHORT_RUN
-
-
-def counts(finding: Finding) -> bool:
-    """Whether the verdict depends on it."""
-    return finding.required or finding.status is Status.FAIL
 
 
 def bounds(finding: Finding) -> tuple[float, float]:
@@ -216,5 +202,5 @@ def interval(finding: Finding, style: str, unit: str = "") -> str:
 
 
 def _stage(findings: Sequence[Finding], stage: str) -> Cell:
-    counted = [each for each in findings if each.stage == stage and counts(each)]
+    counted = [each for each in findings if each.stage == stage and each.counts]
     return Cell(worst(counted), worst(counted)) if counted else Cell("-")

@@ -61,13 +61,13 @@ def render_html(outcome: Outcome) -> str:
 
 
 def _opening(outcome: Outcome) -> Iterator[Markup]:
-    report, subject = outcome.report, outcome.get("commit_subject")
-    scope = f"Profile {outcome.get('profile', 'unknown')}; {outcome.scope}".removesuffix("; ")
+    report, subject = outcome.report, outcome.facts.commit_subject
+    scope = f"Profile {outcome.facts.profile or 'unknown'}; {outcome.scope}".removesuffix("; ")
     yield tag(
         "header",
         tag("h1", f"fp8gate: {report.verdict.upper()}"),
         tag("p", outcome.reason, class_="reason"),
-        tag("p", scope, "; emulated FP8" if outcome.get("setup.emulated") else "", class_="note"),
+        tag("p", scope, "; emulated FP8" if outcome.facts.emulated else "", class_="note"),
         tag("p", outcome.source, f": {subject}" if subject else "", class_="note"),
         class_=report.verdict,
     )
@@ -77,7 +77,7 @@ def _opening(outcome: Outcome) -> Iterator[Markup]:
     if served := serving.table(report.findings):
         head, *body = served
         yield _table(head, ([*(tag("td", x) for x in row), tag("td", end, class_=end.lower())] for *row, end in body))
-    if outcome.recipes and outcome.get("setup.emulated"):
+    if outcome.recipes and outcome.facts.emulated:
         yield tag("p", EMULATED, class_="note")
     news = [_cells("error", "flow", "", "", error) for error in report.errors] + [_line(each) for each in outcome.news]
     if news:
@@ -90,10 +90,10 @@ def _untested(outcome: Outcome) -> Iterator[Markup]:
 
 
 def _reproduction(outcome: Outcome) -> Iterator[Markup]:
-    if command := outcome.get("command"):
+    if command := outcome.facts.command:
         yield tag("pre", tag("code", command))
-    facts = [f"{name} {version}" for name, version in outcome.get("setup.versions", {}).items()]
-    facts += [f"MLflow run {run}"] if (run := outcome.get("mlflow_run")) else []
+    facts = [f"{name} {version}" for name, version in outcome.facts.setup.get("versions", {}).items()]
+    facts += [f"MLflow run {run}"] if (run := outcome.facts.mlflow_run) else []
     if facts:
         yield tag("p", ", ".join(facts), class_="note")
 

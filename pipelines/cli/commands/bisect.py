@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from fp8gate.validation.stage_names import CONFORMANCE, CONVERGENCE, STABILITY, 
 
 if TYPE_CHECKING:
     from fp8gate.pipelines.per_commit.bisection import Check, Judge
-    from fp8gate.pipelines.per_commit.flow_process import Settings
+    from fp8gate.pipelines.target import Arguments
     from fp8gate.validation.gate.evidence import Evidence
 
 BY_COST = (CONFORMANCE, THROUGHPUT, CONVERGENCE, STABILITY)
@@ -27,14 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from fp8gate.pipelines.per_commit.flow_process import FreshRun, Settings
+    from fp8gate.pipelines.per_commit.flow_process import for_many_commits, run_in_new_process
     from fp8gate.pipelines.runtime import git, terminal
     from fp8gate.pipelines.runtime.home import make_home, new_log
     from fp8gate.pipelines.runtime.prefect_server import prefect_server
     from fp8gate.pipelines.tracking.history import find_evidence
     from fp8gate.validation.credentials import scrubbed
 
-    settings = Settings(args.repo.resolve(), tuple(args.overrides), args.config and args.config.resolve())
+    settings = for_many_commits(args.overrides, args.config, args.repo)
     good, bad = (git.resolve(settings.repo, name) for name in (args.good, args.bad))
     if good.tree == bad.tree:
         raise CannotJudge(f"{args.good} and {args.bad} hold the same files")
@@ -46,17 +46,13 @@ def run(args: argparse.Namespace) -> Report:
     )
     profile = {"profile": known.profile} if known else {}
     steps: list[dict[str, Any]] = []
-    with scrubbed(new_log()) as log, prefect_server(make_home(), log) as url, tempfile.TemporaryDirectory() as folder:
+    with scrubbed(new_log()) as log, prefect_server(make_home(), log) as url:
 
         @functools.cache
         def judge(commit: str, check: "Check") -> Report:
             narrowed = {"stages": f"[{check.stage}]"} | ({"recipes": f"[{check.recipe}]"} if check.recipe else {})
-            arguments = settings.arguments(commit, **profile, **narrowed)
-            flow = FreshRun(arguments, Path(folder, "report.json"), new_log(commit[:10]), {"PREFECT_API_URL": url})
-            try:
-                report = flow.report()
-            finally:
-                flow.stop()
+            arguments = replace(settings.overriding(**profile, **narrowed), commit=commit)
+            report = run_in_new_process(arguments, new_log(commit[:10]), url)
             why = f" ({report.errors[0]})" if report.verdict is Verdict.ERROR else ""
             terminal.console(stderr=True).print(terminal.plain(f"{commit[:10]}  {check}: {report.verdict}{why}"))
             found = {"verdict": report.verdict, "mlflow_run": report.extra.get("mlflow_run")}
@@ -70,7 +66,7 @@ def run(args: argparse.Namespace) -> Report:
     return report
 
 
-def _checks(settings: "Settings", known: "Evidence | None") -> list["Check"]:
+def _checks(settings: "Arguments", known: "Evidence | None") -> list["Check"]:
     """Cheapest first. A stage that is on record as passed for the bad commit is left out."""
     from fp8gate.pipelines.per_commit.bisection import Check
 

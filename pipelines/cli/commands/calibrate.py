@@ -2,8 +2,9 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
-from fp8gate.pipelines.cli.commands.run import OWN_CONFIG
+from fp8gate.pipelines.target import OWN_CONFIG, Arguments
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report
 
@@ -20,17 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from fp8gate.pipelines.calibrate import calibrate
+    from fp8gate.pipelines.launch import launch
     from fp8gate.pipelines.runtime.terminal import print_findings, print_verdict
-    from fp8gate.pipelines.settings import load_config
 
     if not LEAST_PAIRS <= args.pairs <= MOST_PAIRS:
         raise CannotJudge(f"--pairs must be from {LEAST_PAIRS} to {MOST_PAIRS}, got {args.pairs}")
-    if not args.repo.is_dir():
-        raise CannotJudge(f"--repo {args.repo} is not a folder")
-    own = args.repo / OWN_CONFIG
-    config = load_config(args.overrides, args.config or (own if own.exists() else None))
-    report = calibrate(config, args.repo.resolve(), args.pairs)
+
+    def call_flow(parameters: dict[str, Any]) -> None:
+        from fp8gate.pipelines.calibrate import calibrate
+
+        calibrate(**parameters, pairs=args.pairs)
+
+    report = launch(Arguments.of(args.overrides, args.config, args.repo, None, False), call_flow)
     print_findings(report.findings)
     print_verdict(report, "(of the workload as a test, not of the code)")
     return report

@@ -1,14 +1,11 @@
 """`fp8gate run`: the whole flow."""
 
 import argparse
-from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from fp8gate.pipelines.runtime import git
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.pipelines.target import OWN_CONFIG, Arguments
 from fp8gate.validation.findings import Report
-
-OWN_CONFIG = "fp8gate.yaml"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,32 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     from fp8gate.pipelines.cli.run_summary import print_summary
     from fp8gate.pipelines.launch import launch
-    from fp8gate.pipelines.settings import load_config
 
-    repo = args.repo.resolve()
-    if not repo.is_dir():
-        raise CannotJudge(f"--repo {args.repo} is not a folder")
-    with ExitStack() as stack:
-        if args.commit is None:
-            directory, revision, out_of_bounds = repo, git.working_tree(repo), None
-        else:
-            revision, out_of_bounds = git.resolve(repo, args.commit), git.top_of(repo)
-            directory = stack.enter_context(git.checkout(repo, revision))
-        file = args.config
-        if file is None and (directory / OWN_CONFIG).exists():
-            file = directory / OWN_CONFIG
-        elif file is not None and file.resolve().is_relative_to(repo):
-            # A file that the commit holds is read as the commit has it.
-            committed = directory / file.resolve().relative_to(repo)
-            file = committed if committed.exists() else file
-        config = load_config(args.overrides, file)
-        report = launch(config, directory, revision, _command(args, revision), out_of_bounds, once=args.once)
+    def call_flow(parameters: dict[str, Any]) -> None:
+        from fp8gate.pipelines.flow import validate
+
+        validate(**parameters, commit=args.commit, once=args.once)
+
+    report = launch(Arguments.of(args.overrides, args.config, args.repo, args.commit, args.once), call_flow)
     print_summary(report)
     return report
-
-
-def _command(args: argparse.Namespace, revision: git.Revision) -> list[str]:
-    """The same run, pinned to its commit unless the working tree differs from it."""
-    pinned = None if revision.dirty else revision.commit
-    options = {"--config": args.config, "--repo": None if args.repo == Path() else args.repo, "--commit": pinned}
-    return ["fp8gate", "run", *args.overrides, *(f"{flag}={value}" for flag, value in options.items() if value)]

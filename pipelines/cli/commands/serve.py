@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--interval", type=float, default=30, metavar="SECONDS", help="between looks at the branch (default: 30)")
     add("--nightly", default="0 2 * * *", metavar="CRON", help="in UTC, or `never` (default: '%(default)s')")
     add("--gpus", action="append", metavar="N,N", help="one flow's GPUs; repeat it to run flows side by side")
+    add("--work-pool", metavar="NAME", help="let the workers of this Prefect work pool run the flows")
     add("--name", help="of the flow in Prefect (default: fp8gate-, then the repository's folder)")
     add("--host", default="127.0.0.1", help="unless PREFECT_API_URL is set (default: 127.0.0.1); there is no login")
     add("--port", type=int, default=4200, help="default: 4200; 0 takes a free one")
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from filelock import FileLock, Timeout
 
-    from fp8gate.pipelines.per_commit.flow_process import Settings
+    from fp8gate.pipelines.per_commit.flow_process import for_many_commits
     from fp8gate.pipelines.per_commit.queue import Branch
     from fp8gate.pipelines.runtime.home import make_home, new_log
     from fp8gate.pipelines.runtime.prefect_server import connected, prefect_server
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     def say(line: str) -> None:
         console().print(plain(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}"))
 
-    settings = Settings(args.repo.resolve(), tuple(args.overrides), args.config and args.config.resolve())
+    settings = for_many_commits(args.overrides, args.config, args.repo)
     branch, gpus, name = Branch(settings.repo, args.branch), _gpu_sets(args.gpus or ()), _name(args)
     _require_sense(args, settings.value("profile"))
     claims = make_home() / "serve" / name
@@ -75,10 +76,10 @@ def run(args: argparse.Namespace) -> None:
         client = stack.enter_context(get_client(sync_client=True))
         dispatcher = Dispatcher(
             client=client,
-            kinds=deploy(client, name, branch.name, nightly),
+            kinds=deploy(client, name, branch.name, nightly, settings, args.work_pool),
             branch=branch,
-            settings=settings,
-            slots=[{"PREFECT_API_URL": url} | each for each in gpus],
+            arguments=settings,
+            slots=[] if args.work_pool else [{"PREFECT_API_URL": url} | each for each in gpus],
             claims=claims,
             say=say,
         )
@@ -144,5 +145,7 @@ def _require_sense(args: argparse.Namespace, profile: str | None) -> None:
         raise CannotJudge(f"--interval must be from 0.1 to 86400 seconds, got {args.interval:g}")
     if profile is not None and profile not in options("profile"):
         raise CannotJudge(f"unknown profile {profile!r}; choose from {', '.join(options('profile'))}")
+    if args.work_pool and args.gpus:
+        raise CannotJudge("a work pool's workers choose their own GPUs; leave out --gpus")
     if args.config:
         read_yaml(args.config)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from fp8gate.stages.training.engines import rank_process
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, describe_exit
 
 T = TypeVar("T")
 Event = tuple[int, str, Any]
@@ -147,7 +147,7 @@ class Ranks:
                 raise CannotJudge(self._failure([self._events.get()]))
             if ended := [process for process in self._processes if process.poll() is not None]:
                 who = self._launcher[0] if self._launcher else f"rank {self._processes.index(ended[0])}"
-                raise CannotJudge(f"{who} {_ending(ended[0].returncode)} before the ranks had started")
+                raise CannotJudge(f"{who} {describe_exit(ended[0].returncode)} before the ranks had started")
             if time.monotonic() > deadline:
                 raise CannotJudge(f"only {len(self._lines)} of {self.count} ranks started in {self.seconds:g} s")
 
@@ -185,7 +185,7 @@ class Ranks:
         for number, kind, _ in events:
             if kind == "gone":
                 code = None if self._launcher else self._processes[number].poll()
-                return f"rank {number} of {self.count} {'died' if code is None else _ending(code)}"
+                return f"rank {number} of {self.count} {'died' if code is None else describe_exit(code)}"
         return f"rank {events[0][0]} of {self.count}: {events[0][2]}"
 
     def _hang(self, finished: set[int]) -> str:
@@ -198,7 +198,3 @@ class Ranks:
         rarest_first = sorted(by_state.items(), key=lambda each: len(each[1]))
         states = [f"rank {each[0]}{f' (and {len(each) - 1} more)' * (len(each) > 1)} {at}" for at, each in rarest_first]
         return f"the ranks hang, with no progress for {self.seconds:g} s: {'; '.join(states)}"
-
-
-def _ending(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

@@ -3,7 +3,6 @@
 import html
 import json
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -100,8 +99,11 @@ def test_prefect_holds_the_deployments_and_no_commit_is_judged_twice(day):
     assert schedules == {"commit": [], "nightly": ["0 2 * * *"], "release": []}
     requests = [each["state_name"] for each in day.flow_runs if each["deployment_id"] and not each["auto_scheduled"]]
     assert sorted(requests) == ["Crashed", "Failed", "Passed", "Passed"]
-    assert sum(not each["deployment_id"] for each in day.flow_runs) == 2
-    assert {each["data"].partition("\n")[0] for each in day.artifacts} == {"## fp8gate: PASS", "## fp8gate: FAIL"}
+    others = [each for each in day.flow_runs if not each["deployment_id"]]
+    assert all(each["parent_task_run_id"] for each in others), "a commit is one run, with its stages inside"
+    assert sorted(each["name"] for each in others) == ["conformance"] * 2 + ["convergence"] * 2
+    summaries = {each["data"].partition("\n")[0] for each in day.artifacts if each["type"] == "markdown"}
+    assert summaries == {"## fp8gate: PASS", "## fp8gate: FAIL"}
 
 
 def test_ctrl_c_ends_serve_and_all_that_it_started(day):
@@ -129,20 +131,6 @@ def test_no_credential_reaches_a_log_or_report(day, mlflow_server):
     files = [file for top in (day.project.home, mlflow_server.folder) for file in top.rglob("*") if file.is_file()]
     assert {"report.html", "summary.md", "store.db"} <= {file.name for file in files}
     assert [file for file in files if SECRET.encode() in file.read_bytes()] == []
-
-
-@pytest.fixture(scope="module")
-def page():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs Chromium on the PATH")
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
-        page.set_default_timeout(300_000)
-        page.route(lambda url: not url.startswith(("file:", "http://127.0.0.1:")), lambda route: route.abort())
-        yield page
-        browser.close()
 
 
 @pytest.mark.parametrize(("commit", "verdict"), [("good", "PASS"), ("faulty", "FAIL")])

@@ -5,7 +5,6 @@ import shutil
 from dataclasses import replace
 from importlib import metadata
 from types import SimpleNamespace
-from uuid import uuid4
 
 import pytest
 from hypothesis import given
@@ -233,10 +232,10 @@ def test_a_report_that_cannot_be_published_costs_no_other(project, monkeypatch, 
         home=project.home, tracker=tracker, usual_arms=[], meter=SimpleNamespace(say=notes.append)
     )
     monkeypatch.setattr(publish, "_gemm_errors", lambda session: [])
-    monkeypatch.setattr(publish, "attach", lambda markdown, flow_run: attached.append(markdown))
+    monkeypatch.setattr(publish, "attach", lambda outcome: attached.append(publish.render_markdown(outcome)))
     if broken:
         monkeypatch.setattr(publish, broken, crash)
-    folder = publish.publish(report, session, uuid4())
+    folder = publish.publish(report, session, tracker)
     written = {"junit.xml", "summary.md"} | ({"report.html"} if broken != "render_html" else set())
     assert {file.name for file in folder.iterdir()} == written
     assert written <= {each.path for each in tracker.client.list_artifacts(tracker.run_id)}

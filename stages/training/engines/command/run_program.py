@@ -1,4 +1,4 @@
-"""Running another program for an arm, so that none of its processes outlives the arm."""
+"""Running another program, so that none of its processes is left behind."""
 
 import os
 import re
@@ -6,10 +6,11 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from fp8gate.validation.credentials import redact
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, describe_exit
 
 LINES_SHOWN = 12
 BYTES_READ = 1 << 16
@@ -18,35 +19,51 @@ _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _ERROR = re.compile(r"^(?:\[\w+\]: ?)?[\w.]*(?:Error|Exception|CannotJudge): .+", re.MULTILINE)
 
 
+class Supervised:
+    """A program that starts at once, without a shell. All its processes end with it, or with this process."""
+
+    def __init__(
+        self, arguments: Sequence[str], directory: Path | None, environment: Mapping[str, str], log: Path | None
+    ) -> None:
+        """All its output goes to `log`; without one, to this process's own."""
+        with log.open("wb") if log else nullcontext() as output:
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-P", _SUPERVISOR, *arguments],
+                cwd=directory,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def wait(self, seconds: float | None = None) -> int | None:
+        """Its exit code, which is negative for a signal. None if it is still running after `seconds`."""
+        try:
+            code = self._supervisor.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        return 128 - code if code - 128 in list(signal.Signals) else code
+
+    def stop(self) -> None:
+        """Returns when all of its processes have ended."""
+        assert self._supervisor.stdin
+        self._supervisor.stdin.close()
+        self._supervisor.wait()
+
+
 def run_command(
     arguments: Sequence[str], *, directory: Path, environment: Mapping[str, str], log: Path, seconds: float | None
 ) -> None:
-    """Run it without a shell, with all output in `log`. Raises `CannotJudge` unless it exits with 0 in time."""
-    with log.open("wb") as output:
-        supervisor = subprocess.Popen(
-            [sys.executable, "-P", _SUPERVISOR, *arguments],
-            cwd=directory,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    # Leaving this block closes the supervisor's input, and waits until it has ended everything.
-    with supervisor:
-        try:
-            code: int | None = supervisor.wait(seconds)
-        except subprocess.TimeoutExpired:
-            code = None
-    if code == 0:
-        return
-    if code is None:
-        what = f"passed its time limit of {seconds:g} s"
-    elif code - 128 in list(signal.Signals):
-        what = f"was killed by {signal.Signals(code - 128).name}"
-    else:
-        what = f"exited with code {code}"
-    raise CannotJudge(f"{Path(arguments[0]).name} {what}. {ending_of(log)}")
+    """Run it with all output in `log`. Raises `CannotJudge` unless it exits with 0 in time."""
+    program = Supervised(arguments, directory, environment, log)
+    try:
+        code = program.wait(seconds)
+    finally:
+        program.stop()
+    if code != 0:
+        what = f"passed its time limit of {seconds:g} s" if code is None else describe_exit(code)
+        raise CannotJudge(f"{Path(arguments[0]).name} {what}. {ending_of(log)}")
 
 
 def ending_of(log: Path) -> str:

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from fp8gate.pipelines.cli import main
+from fp8gate.pipelines.runtime import git
 from fp8gate.pipelines.tracking import history
 from fp8gate.pipelines.tracking import tracker as tracking
 from fp8gate.validation.atomic_files import write_json
@@ -74,9 +75,9 @@ def test_a_name_that_is_nothing_is_refused(capsys, name, cause):
 
 
 def test_flows_are_found_by_commit_and_by_run_id_and_make_a_trend(tmp_path, capsys):
-    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
-    subprocess.run([*git, "init", "-q", "-b", "try/<fp8>"], check=True)
-    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", SUBJECT], check=True)
+    as_author = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    subprocess.run([*as_author, "init", "-q", "-b", "try/<fp8>"], check=True)
+    subprocess.run([*as_author, "commit", "-q", "--allow-empty", "-m", SUBJECT], check=True)
     head = git.working_tree(tmp_path)
     assert (head.subject, head.branch) == (SUBJECT, "try/<fp8>")
     assert git.resolve(tmp_path, head.commit).branch is None

@@ -1,0 +1,85 @@
+"""What a flow needs before its first stage: workers, and their survey of the machine. Prefect is not loaded here."""
+
+import importlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import UUID
+
+from fp8gate.conf.schema import Config
+from fp8gate.pipelines.jobs.engine import survey
+from fp8gate.pipelines.runtime.git import Revision
+from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk, switch_off_telemetry
+from fp8gate.pipelines.runtime.housekeeping import flow_log
+from fp8gate.pipelines.runtime.progress import Meter
+from fp8gate.pipelines.target import Arguments, Target, open_target
+from fp8gate.pipelines.workers.local import Workers
+from fp8gate.pipelines.workers.ray_cluster import open_workers
+from fp8gate.stages.training.setup import Setup
+from fp8gate.validation.findings import Report
+
+
+@dataclass(kw_only=True)
+class Preparation:
+    target: Target
+    setup: Setup
+    workers: Workers
+    meter: Meter
+    report: Report | None = None
+    """The flow's, once it has one. It stands whatever then becomes of Prefect's server."""
+    last_task: UUID | None = None
+    """The Prefect task that ended last."""
+
+
+_AHEAD: ContextVar[Preparation | None] = ContextVar("preparation", default=None)
+
+
+@contextmanager
+def prepared(arguments: Arguments) -> Iterator[Preparation]:
+    """A command prepares while Prefect's server starts, and its flow takes that over. Any other flow does it now."""
+    if ahead := _AHEAD.get():
+        yield ahead
+        return
+    with open_target(arguments) as target, flow_log() as log, prepare(target, log) as preparation:
+        yield preparation
+
+
+@contextmanager
+def prepare(target: Target, log: Path) -> Iterator[Preparation]:
+    """Refuses what cannot run. The workers write to `log`."""
+    config = target.config
+    switch_off_telemetry()
+    with (
+        naming_a_full_disk(make_home()),
+        open_workers(config, target.directory, log) as workers,
+        Meter() as meter,
+    ):
+        workers.grow_to(1)
+        with ThreadPoolExecutor(1) as thread:
+            surveying = thread.submit(workers.call, meter.advance, survey, config, target.out_of_bounds)
+            try:
+                # These take as long to import here as torch does in the worker.
+                for module in ("mlflow.tracking", "prefect.flow_engine"):
+                    if not surveying.done():
+                        importlib.import_module(module)
+                setup = surveying.result()
+            except BaseException:
+                # This ends the survey, so that its thread is over before the workers' cluster is left.
+                workers.close()
+                raise
+        token = _AHEAD.set(preparation := Preparation(target=target, setup=setup, workers=workers, meter=meter))
+        try:
+            yield preparation
+        finally:
+            _AHEAD.reset(token)
+
+
+def introduction(config: Config, setup: Setup, revision: Revision) -> str:
+    lines = [f"Profile {config.profile}, {revision}", "Each arm is a run of your own trainer"]
+    if config.engine.built_in_loop:
+        lines[0] += f": {setup.parameters / 1e6:.3g}M parameters on {setup.hardware['name']}"
+        lines[1] = "Backends: " + ", ".join(f"{recipe} on {setup.backend_label(recipe)}" for recipe in config.recipes)
+    return "\n".join([*lines, *(f"Note: {note}" for note in setup.notes)])

@@ -1,0 +1,184 @@
+"""The work that a flow does for its stages: training arms and running jobs, or reusing an earlier flow's."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+
+from fp8gate.conf.schema import Config
+from fp8gate.pipelines.jobs import arm as arm_job
+from fp8gate.pipelines.jobs.engine import run_job
+from fp8gate.pipelines.jobs.metric_stream import Stream
+from fp8gate.pipelines.prefect_records import NotPassed, log
+from fp8gate.pipelines.preparation import Preparation
+from fp8gate.pipelines.reuse import fingerprints, kept_results
+from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
+from fp8gate.pipelines.runtime.home import make_home
+from fp8gate.pipelines.tasks import Call, open_tasks, show_as_cached
+from fp8gate.pipelines.tracking.tracker import Tracker
+from fp8gate.pipelines.workers.local import Relay
+from fp8gate.pipelines.workers.ray_transfer import CHECKPOINTS
+from fp8gate.stages.protocol import Job
+from fp8gate.stages.training.engines.protocol import ArmJob
+from fp8gate.validation.arms import CONTROL, LONG, Arm, Request, read_arm
+from fp8gate.validation.credentials import redacted
+from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.findings import Finding, Report
+
+
+class Session:
+    """The `Work` of one flow. Without a tracker, its arms are kept but not shown in MLflow."""
+
+    def __init__(self, preparation: Preparation, config: Config, name: str, tracker: Tracker | None = None) -> None:
+        """`name` is that of its folder of saved cases."""
+        self.preparation, self.config, self.tracker, self.home = preparation, config, tracker, make_home()
+        self.setup, self.meter = preparation.setup, preparation.meter
+        self.saved_cases = self.home / "evidence" / name
+        count = preparation.workers.spread(self.setup.hardware["device"], config.engine.ranks, config.workers)
+        self.tasks = open_tasks(preparation, count)
+        self.arms: dict[Request, Arm] = {}
+        self.reused_arms: set[Request] = set()
+        self.reused_jobs: list[str] = []
+        self.report = Report([])
+        """The findings and errors so far."""
+        self._expected: set[Request | str] = set()
+        self._tried: set[Request] = set()
+
+    @property
+    def usual_arms(self) -> list[Arm]:
+        """Those that trained as the settings say: not the stress ladder's, nor those without a warm-up."""
+        return [arm for request, arm in self.arms.items() if request.variant in ("", LONG)]
+
+    def say(self, line: str) -> None:
+        self.meter.say(line)
+
+    @contextmanager
+    def noting_errors(self, doing: object, *recipes: str) -> Iterator[None]:
+        try:
+            yield
+        except CannotJudge as error:
+            if (line := f"{doing}: {error}") not in self.report.errors:
+                self.report.errors.append(line)
+                if recipes and set(recipes) <= set(self.config.recipes):
+                    self.report.error_subjects[line] = list(recipes)
+
+    def expect(self, work: Iterable[Request | Job]) -> None:
+        """Count these arms and jobs in the time left, each once."""
+        for each in work:
+            if (key := each.name if isinstance(each, Job) else each) not in self._expected:
+                self._expected.add(key)
+                self.meter.expect(0 if isinstance(each, Request) and self.folder(each).is_dir() else each.steps)
+
+    def folder(self, request: Request) -> Path:
+        return self.home / "arms" / folder_name(request, self.config, self.setup)
+
+    def train(self, requests: Iterable[Request], doing: str) -> None:
+        if not (new := {str(each): each for each in requests if each not in self._tried}):
+            return
+        self._tried.update(new.values())
+        self.expect(new.values())
+        self.meter.begin(doing)
+        arms = {each: arm for each in new.values() if (arm := _kept_arm(self.folder(each)))}
+        self.reused_arms.update(arms)
+        ending = self.tasks.run([self._arm_call(each) for each in new.values() if each not in arms])
+        for arm in arms.values():
+            self._show_as_cached(str(arm.request))
+            self._track(arm)
+        for call, result in ending:
+            request = new[call.title]
+            with self.noting_errors(request, request.precision):
+                result()
+                arms[request] = read_arm(self.folder(request))
+                log(f"Trained {request}")
+                self._track(arms[request])
+        # In the order in which they were asked for, so that a report does not depend on which ended first.
+        self.arms.update({each: arms[each] for each in new.values() if each in arms})
+
+    def run(self, jobs: Sequence[Job], doing: str) -> dict[str, list[Finding]]:
+        self.expect(jobs)
+        self.meter.begin(doing)
+        by_name = {job.name: job for job in jobs}
+        found = {job.name: kept for job in jobs if (kept := self._kept_findings(job))}
+        for name in found:
+            self.reused_jobs.append(name)
+            self._show_as_cached(name)
+            self.meter.advance(by_name[name].steps)
+        calls = [Call(job.name, run_job, (self.config, self.setup, job)) for job in jobs if job.name not in found]
+        for call, result in self.tasks.run(calls):
+            job = by_name[call.title]
+            with self.noting_errors(job.name, *job.recipes):
+                found[job.name] = result()
+                if job.reusable:
+                    kept_results.keep(self.home, self._key(job), redacted([asdict(each) for each in found[job.name]]))
+        return {name: found[name] for name in by_name if name in found}
+
+    def _arm_call(self, request: Request) -> Call:
+        folder, control = self.folder(request), request.variant == CONTROL
+        job = ArmJob(request=request, checkpoints=self.home / CHECKPOINTS / folder.name, degraded=control)
+        stream = Relay(Stream(request, self.tracker.log_rows, self.say)) if self.tracker else None
+        arguments = (self.config, self.setup, job, folder, None if control else self.saved_cases, stream)
+        return Call(str(request), arm_job.train, arguments)
+
+    def _track(self, arm: Arm) -> None:
+        if self.tracker:
+            self.tracker.log_arm(arm)
+
+    def _show_as_cached(self, title: str) -> None:
+        self.preparation.last_task = show_as_cached(title, return_state=True).state_details.task_run_id
+
+    def _key(self, job: Job) -> str:
+        return fingerprints.of_job(job.name, list(job.recipes), self.config, self.setup)
+
+    def _kept_findings(self, job: Job) -> list[Finding]:
+        with suppress(KeyError, TypeError, ValueError):
+            if job.reusable:
+                return [Finding.from_json(each) for each in kept_results.recall(self.home, self._key(job)) or ()]
+        return []
+
+
+SESSION: ContextVar[Session] = ContextVar("session")
+
+
+def subflow(session: Session, name: str, function: Callable[..., Any], **parameters: Any) -> None:
+    """Run `function` as a subflow whose tasks go to the session's workers.
+
+    The session holds processes and connections, so it cannot be a parameter: the function finds it in `SESSION`.
+    """
+    token = SESSION.set(session)
+    try:
+        options: dict[str, Any] = {"task_runner": session.tasks.runner, "persist_result": False}
+        state = flow(name=f"fp8gate {name}", flow_run_name=name, **options)(function)(**parameters, return_state=True)
+    finally:
+        SESSION.reset(token)
+    try:
+        state.result()
+    except NotPassed:
+        return
+
+
+@contextmanager
+def current_session() -> Iterator[Session]:
+    """Inside a subflow."""
+    session = SESSION.get()
+    try:
+        yield session
+    except BaseException:
+        # Prefect waits for its task threads, and they wait for the workers.
+        session.preparation.workers.close()
+        raise
+
+
+def _kept_arm(folder: Path) -> Arm | None:
+    """One that is damaged, as after a power cut, makes room for a new one."""
+    if not folder.is_dir():
+        return None
+    try:
+        return read_arm(folder)
+    except CannotJudge:
+        shutil.rmtree(folder, ignore_errors=True)
+        return None

@@ -110,9 +110,8 @@ def read_document(text: str, also: Collection[str]) -> Runs:
             return {"": _read_golden(golden, also)}
         format = "Hugging Face trainer state" if "log_history" in document else format
         runs = _read_records(_blocks(_records_in(document)), format, also, "record")
-        if type(planned := document.get("max_steps")) is int and planned > 0:
-            for recording in runs.values():
-                _note_plan(recording, planned, document.get("global_step"))
+        for recording in runs.values():
+            _note_plan(recording, document)
         return runs
     if all(isinstance(row, list) and len(row) == 3 for row in document):
         format = "TensorBoard export"
@@ -120,10 +119,14 @@ def read_document(text: str, also: Collection[str]) -> Runs:
     return _read_records(_blocks(document), format, also, "record")
 
 
-def _note_plan(recording: Recording, planned: int, reached: object) -> None:
-    recording.planned, recording.finished = planned, reached == planned
-    if isinstance(reached, int) and reached < planned:
-        recording.notes.append(Note(f"its global_step is {reached} of {planned}", early=True))
+def _note_plan(recording: Recording, document: dict[str, Any]) -> None:
+    with suppress(ValueError):
+        if planned := numbers.parse_step(document.get("max_steps")):
+            recording.planned = planned
+            reached = numbers.parse_step(document.get("global_step"))
+            recording.finished = reached >= planned
+            if not recording.finished:
+                recording.notes.append(Note(f"its global_step is {reached} of {planned}", early=True))
 
 
 def _records_in(document: dict[str, Any]) -> Iterable[Any]:

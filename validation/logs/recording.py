@@ -186,6 +186,8 @@ class Recording:
         """Adds its reasons to `notes`. A part of the loss, such as a penalty, may well be 0."""
         found, broken = {}, self._broken_gradient_steps()
         for curve in [curve for curve in curves if names.is_plain(curve.metric)] or curves[: len(curves) == 1]:
+            if held_out[curve.metric] and not curve.values.any():
+                continue  # Trainers log 0 where nothing is held out.
             steps, reasons = dead_runs.find_hidden_nans(curve, broken[:0] if held_out[curve.metric] else broken)
             notes += reasons
             found[curve.metric] = steps

@@ -107,7 +107,7 @@ def test_steps_may_count_from_zero(run):
 
 def test_a_checkpoint_of_an_unfinished_run_is_short(tmp_path):
     history = [{"step": step, "loss": 9 - step / 100} for step in range(10, 510, 10)]
-    for total, expected in ((500, "pass"), (505, "inconclusive"), (900, "inconclusive")):
+    for total, expected in ((500, "pass"), (505.0, "inconclusive"), ("900", "inconclusive")):
         (tmp_path / "state").write_text(json.dumps({"global_step": 500, "max_steps": total, "log_history": history}))
         assert Report(inspect(read_log(tmp_path / "state")).findings).verdict == expected
 

@@ -3,7 +3,10 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
+from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs.console import reader as console
 from fp8gate.validation.logs.log import ENDS_IN_TRACEBACK
 
@@ -188,6 +191,33 @@ def test_no_loss_is_left_out_without_a_word(read, points, line, blocks):
     log = read(f"settings: loss 1.0\nstep 1 loss 3.0\n{line}\n{line}\nstep 3 loss 2.0\n")
     assert points(log.training()) == {1: 3, 3: 2}
     assert [("left out line 3 and 1 more" in note.message, note.blocks) for note in log.notes] == [(True, blocks)]
+
+
+def test_a_checkpoints_name_holds_no_loss(read):
+    saved = "saved gpt--val_loss=0.00-step=9-last.ckpt\nsaved step=9-val_loss=0.00.ckpt\n"
+    log = read("step 9 loss 3.0\n" + saved)
+    assert (list(log.curves), log.notes) == (["loss"], ())
+
+
+BARS = [
+    "{'loss': 2.5, 'grad_norm': nan, 'epoch': 0.1}\n 10%|# | 10/100 [00:01<00:09]\n" * 3,
+    "Epoch 0: 5%|# | 1/20 [00:22, reduced_train_loss=12.30, global_step=1e+3]"
+    "DLL 2026-01-02 10:20:32.7 - 0 loss : 1.5 \n",
+]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+@given(
+    st.sampled_from([*BARS, *(printed(trainer)[:600] for trainer in TRAINERS)]),
+    st.integers(0, 200),
+    st.text("{}[]',=:/\n-+.e019 ", max_size=6),
+)
+def test_damage_is_read_or_refused_but_never_crashes(read, text, place, damage):
+    try:
+        log = read(text[:place] + damage + text[place + 2 :])
+    except CannotJudge:
+        return
+    assert all((curve.steps[1:] > curve.steps[:-1]).all() for curve in log.revealed().curves.values())
 
 
 def test_any_number_can_be_asked_for(read):

@@ -9,7 +9,7 @@ from fp8gate.validation.logs.recording import CUT_SHORT, Recording
 
 FORMAT = "NeMo console"
 _IN_BAR = re.compile(rf", ([\w/ ]{{1,60}})=({NUMBER})(?=[,\]])")
-_DLLOGGER = re.compile(r"dll \d{4}-\d\d-\d\d [\d:.]+ - (\d{1,18}) ")
+_DLLOGGER = re.compile(r"dll \S{10} [\d:.]+ \S (\d{1,18}) ")
 _IN_DLLOGGER = re.compile(rf"(\w[\w/ ]{{0,60}}?) : ({NUMBER})(?=\s)")
 
 

@@ -41,7 +41,7 @@ _EARLIER_VALUE = re.compile(r".*\b(?:nan|inf) ")
 _HELD_OUT_TAG = re.compile(r"(?:/ *\d+)?[ \]:|,-]*[\[(]?(val|valid|validation|eval|test)[\]):| ]+(?![\]):| \d])")
 _TOTAL = re.compile(r" *(?:/|of) *(\d{1,3}(?:,\d{3})+(?![\d.])|\d{1,18})(?![\w.])")
 _AT_STEP = re.compile(rf"([a-z]+ loss) (?:at|after|@) (?:step|iter(?:ation)?) (\d{{1,18}}) *[:=] *({NUMBER})(?!\w)")
-_NAMED_LOSS = re.compile(r"""(?<![\w/])(?:(?:train|val|eval)\w*[_/ ])?loss["']? *[:=] *\S""")
+_NAMED_LOSS = re.compile(r"""(?<![\w/])(?:(?:train|val|eval)\w*[_/ ])?loss["']? *[:=] *[^\s\d]""")
 _OLMO_STEP = re.compile(r"\[step=(\d{1,18})(?=/)[^\]]*\]\s*$")
 _OLMO_METRIC = re.compile(r"(?:^|[:\]]) {2,}([a-z][\w/ .()-]{0,120})=(\S+)\s*$")
 _FAMILIES = {

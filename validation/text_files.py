@@ -16,6 +16,8 @@ MOST_GZIP_RATIO = 200
 ALWAYS_UNPACKED_BYTES = 16 * MIB
 MOST_LINES_PER_MIB = MIB // 3
 """More lines than this are mostly blank: a digit, a separator and a digit already take four bytes with their end."""
+MOST_BLANK_SHARE = 0.95
+"""Of a MiB. Deeply indented JSON is about three quarters spaces."""
 
 Bytes = io.BufferedReader | gzip.GzipFile
 
@@ -59,7 +61,8 @@ def open_unpacked(path: Path, most_bytes: int) -> Iterator[Bytes]:
 def _check_unpacked(stream: gzip.GzipFile, most_bytes: int, most_by_ratio: int) -> None:
     """Unpacking is many times faster than parsing, so it is done once more to look."""
     while block := stream.read(MIB):
-        if block.count(b"\n") + block.count(b"\r") > MOST_LINES_PER_MIB:
+        blank = len(block) - len(block.translate(None, b" \t\r\n"))
+        if blank > MOST_BLANK_SHARE * MIB or block.count(b"\n") + block.count(b"\r") > MOST_LINES_PER_MIB:
             raise CannotJudge("it unpacks to little but blank lines; remove them")
         if stream.tell() > most_bytes:
             raise TooLarge(f"it unpacks to more than the limit of {most_bytes // MIB} MiB")

@@ -20,7 +20,8 @@ def test_text_is_the_same_however_it_is_saved(tmp_path, encoding, pack):
         (b"\n", 2, "blank lines"),
         (b"\r\n", 2, "blank lines"),
         (b" \n", 2, "blank lines"),
-        (b"       \n", 17, "200 times"),
+        (b"       \n", 2, "blank lines"),
+        (b"waiting\n", 17, "200 times"),
     ],
 )
 def test_a_gzip_of_nothing_is_refused_before_it_is_parsed(tmp_path, line, size, cause):

@@ -129,7 +129,7 @@ def test_only_the_last_checkpoint_counts(tmp_path, points):
 
 def test_limits(read, tmp_path):
     with pytest.raises(CannotJudge, match="unpacks to more"):
-        read(gzip.compress((b" " * 20_000 + b"\n") * 1000))
+        read(gzip.compress((b"x" * 20_000 + b"\n") * 1000))
     with pytest.raises(CannotJudge, match="line is longer"):
         read(b"x" * (17 * source.MIB))
     with (tmp_path / "log").open("wb") as file:

@@ -19,7 +19,7 @@ from fp8gate.pipelines.preparation import Preparation
 from fp8gate.pipelines.reuse import fingerprints, kept_results
 from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
 from fp8gate.pipelines.runtime.home import make_home
-from fp8gate.pipelines.tasks import Call, open_tasks, show_as_cached
+from fp8gate.pipelines.tasks import WorkerCall, open_tasks, show_as_cached
 from fp8gate.pipelines.tracking.tracker import Tracker
 from fp8gate.pipelines.workers.local import Relay
 from fp8gate.pipelines.workers.ray_transfer import CHECKPOINTS
@@ -108,7 +108,7 @@ class Session:
             self.reused_jobs.append(name)
             self._show_as_cached(name)
             self.meter.advance(by_name[name].steps)
-        calls = [Call(job.name, run_job, (self.config, self.setup, job)) for job in jobs if job.name not in found]
+        calls = [WorkerCall(job.name, run_job, (self.config, self.setup, job)) for job in jobs if job.name not in found]
         for call, result in self.tasks.run(calls):
             job = by_name[call.title]
             with self.noting_errors(job.name, *job.recipes):
@@ -117,12 +117,12 @@ class Session:
                     kept_results.keep(self.home, self._key(job), redacted([asdict(each) for each in found[job.name]]))
         return {name: found[name] for name in by_name if name in found}
 
-    def _arm_call(self, request: Request) -> Call:
+    def _arm_call(self, request: Request) -> WorkerCall:
         folder, control = self.folder(request), request.variant == CONTROL
         job = ArmJob(request=request, checkpoints=self.home / CHECKPOINTS / folder.name, degraded=control)
         stream = Relay(Stream(request, self.tracker.log_rows, self.say)) if self.tracker else None
         arguments = (self.config, self.setup, job, folder, None if control else self.saved_cases, stream)
-        return Call(str(request), arm_job.train, arguments)
+        return WorkerCall(str(request), arm_job.train, arguments)
 
     def _track(self, arm: Arm) -> None:
         if self.tracker:

@@ -23,7 +23,7 @@ from fp8gate.conf.schema import Config
 from fp8gate.conf.workload import DATA, MODELS
 from fp8gate.kernels.recipes import FLAVOURS
 from fp8gate.pipelines.runtime import yaml_limits
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, one_line
 from fp8gate.validation.gate.policy import Policy
 
 T = TypeVar("T")
@@ -166,7 +166,7 @@ def _plain(config: DictConfig, *, resolve: bool) -> dict[str, Any]:
 def _explain(error: Exception, chosen: list[str]) -> str:
     if unknown := re.search(r"Could not override '([^']+)'\.\s+To append", str(error)):
         return _unknown_key(unknown[1], _keys(_compose(chosen, {})))
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = one_line(error)
     override = getattr(error, "override", None)
     return f"cannot read the override {override!r}: {first_line}" if override else f"bad setting: {first_line}"
 

@@ -26,7 +26,7 @@ UNCACHED: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
 
 
 @dataclass(frozen=True)
-class Call:
+class WorkerCall:
     """A worker runs `function(advance, *arguments)`."""
 
     title: str
@@ -40,7 +40,7 @@ class Tasks(Protocol):
     @property
     def runner(self) -> TaskRunner[Any]: ...
 
-    def run(self, calls: Sequence[Call]) -> Iterator[tuple[Call, Callable[[], Any]]]:
+    def run(self, calls: Sequence[WorkerCall]) -> Iterator[tuple[WorkerCall, Callable[[], Any]]]:
         """Start them all. Gives each call as it ends, with a function that gives its result or raises its error."""
 
 
@@ -71,7 +71,7 @@ class LocalTasks:
         self._preparation = preparation
         self.runner: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=count)
 
-    def run(self, calls: Sequence[Call]) -> Iterator[tuple[Call, Callable[[], Any]]]:
+    def run(self, calls: Sequence[WorkerCall]) -> Iterator[tuple[WorkerCall, Callable[[], Any]]]:
         started = {
             _in_a_local_worker.submit(each.title, functools.partial(self._attempt, each)): each for each in calls
         }
@@ -81,7 +81,7 @@ class LocalTasks:
         self._preparation.last_task = future.task_run_id
         return future
 
-    def _attempt(self, call: Call, earlier_attempts: int) -> Any:
+    def _attempt(self, call: WorkerCall, earlier_attempts: int) -> Any:
         meter = self._preparation.meter
         try:
             return self._preparation.workers.call(meter.advance, call.function, *call.arguments)
@@ -97,8 +97,8 @@ class FailedOnNode(Exception):
     answer: bytes
 
 
-def _work_on_a_node(title: str, parcel: bytes, mailbox: Any, name: str) -> bytes:
-    answer = work_on_node(parcel, mailbox, name)
+def _work_on_a_node(title: str, packed: bytes, mailbox: Any, name: str) -> bytes:
+    answer = work_on_node(packed, mailbox, name)
     if cause := ray_transfer.error_in(answer):
         failure = FailedOnNode(cause)
         failure.answer = answer
@@ -119,13 +119,13 @@ class RayTasks:
         self._meter, self._cluster, self._count = preparation.meter, cluster, count
         self.runner: TaskRunner[Any] = RayTaskRunner(cluster.settings.address)
 
-    def run(self, calls: Sequence[Call]) -> Iterator[tuple[Call, Callable[[], Any]]]:
+    def run(self, calls: Sequence[WorkerCall]) -> Iterator[tuple[WorkerCall, Callable[[], Any]]]:
         threads = futures.ThreadPoolExecutor(self._count)
         started = {threads.submit(contextvars.copy_context().run, self._follow, each): each for each in calls}
         threads.shutdown(wait=False)
         return ((started[future], future.result) for future in futures.as_completed(started))
 
-    def _follow(self, call: Call) -> Any:
+    def _follow(self, call: WorkerCall) -> Any:
         for _ in range(RETRIES):
             try:
                 return self._attempt(call)
@@ -133,7 +133,7 @@ class RayTasks:
                 self._meter.say(f"Note: {error}; trying again")
         return self._attempt(call)
 
-    def _attempt(self, call: Call) -> Any:
+    def _attempt(self, call: WorkerCall) -> Any:
         submit = functools.partial(self._submit, call.title)
         return self._cluster.call_through(submit, self._meter.advance, call.function, call.arguments, {})
 

@@ -1,6 +1,8 @@
 """The error that users see as one line, and the words for others' errors."""
 
 import signal
+import traceback
+from pathlib import Path
 
 
 class CannotJudge(Exception):
@@ -26,3 +28,9 @@ def one_line(error: BaseException) -> str:
 def describe_exit(code: int) -> str:
     """How a process ended. A negative code is the signal that killed it."""
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def explain(error: BaseException) -> str:
+    """An exception in one line, with the place that raised it."""
+    place = "".join(f" ({Path(at.filename).name}:{at.lineno})" for at in traceback.extract_tb(error.__traceback__)[-1:])
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400] + place

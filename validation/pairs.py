@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from fp8gate.validation.arms import HELD_OUT_LOSS, HELD_OUT_LOSS_BF16, TRAIN_LOSS, Arm
+from fp8gate.validation.arms import HELD_OUT_LOSS, HELD_OUT_LOSS_BF16, TRAIN_LOSS, Arm, worst_of_each
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Finding, Status, first_worst
+from fp8gate.validation.findings import Finding
 from fp8gate.validation.rules import parity
 from fp8gate.validation.rules.detectors import DIVERGENCE_PERCENT, FIFTHS, LEAST_NOISE_POINTS, divergence
 
@@ -68,9 +68,7 @@ def require_sound(baseline: Arm) -> None:
 
 def probe_findings(arms: Iterable[Arm]) -> list[Finding]:
     """Of each check inside the model, the worst finding over the arms."""
-    by_check: dict[str, list[Finding]] = defaultdict(list)
+    by_seed: dict[str, list[Finding]] = defaultdict(list)
     for arm in arms:
-        for finding in arm.findings:
-            origin = "" if finding.status is Status.PASS else f"seed {arm.request.seed}: "
-            by_check[finding.check].append(replace(finding, message=origin + finding.message))
-    return [first_worst(found) for found in by_check.values()]
+        by_seed[f"seed {arm.request.seed}"] += arm.findings
+    return worst_of_each(by_seed)

@@ -11,34 +11,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from fp8gate import __version__
+from fp8gate.pipelines.cli.command_list import COMMANDS, GROUPS
 from fp8gate.validation.atomic_files import write_json
 from fp8gate.validation.credentials import redact
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report, Verdict, is_report
 
-COMMANDS = {
-    "run": "judge FP8 against BF16: conformance, convergence, stability and throughput",
-    "calibrate": "measure a workload's noise: the odds of a pass, its cost, and whether a degraded control fails",
-    "gate": "exit by the recorded verdict for a commit",
-    "serve": "judge each new commit of a branch, every night and on request, through a Prefect server",
-    "bisect": "find the first commit that fails",
-    "waive": "set a flow's failure aside, with a recorded reason",
-    "approve": "make a flow's baseline the one that later flows are held to",
-    "ui": "open the recorded runs in MLflow",
-    "compare": "judge parity and stability from existing training logs",
-    "inspect": "show what is read from one training log, with its spikes and divergence",
-    "check-gemm": "check your own block-scaled FP8 GEMM",
-    "check-linear": "check your own FP8 linear layer",
-    "check-experts": "check and time your own expert-parallel dispatch, grouped GEMM and combine",
-    "replay": "run a saved failing case again",
-    "selftest": "inject known faults and show which check catches each",
-    "bench": "measure FP8 kernels and whole steps on this GPU",
-    "plan": "project a run's step time, memory and GPU-hours from the benchmarks",
-    "port": "write a safetensors checkpoint in FP8 for serving, as OCP (NVIDIA) or FNUZ (AMD MI300)",
-    "diff": "set two flows side by side: settings, gaps, speed and layer errors",
-    "prune": "free disk space in the home, by age or size; evidence is kept",
-    "doctor": "list the recipes and backends that this machine can run, with the cure for the rest",
-}
 EXIT_CODES = "exit codes: 0 pass, 1 fail, 2 could not judge, 3 inconclusive or no evidence"
 INTERRUPTED = 130
 
@@ -50,19 +28,23 @@ class Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse a command line; `args.run(args)` then gives a report, or None if the command judges nothing."""
-    listing = "\n".join(f"  {name:<15}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n\n".join(
+        "\n".join([f"{group.title}:", *(f"  {name:<17}{summary}" for name, summary in group.commands.items())])
+        for group in GROUPS
+    )
     top = Parser(
         prog="fp8gate",
         usage="fp8gate COMMAND [ARGUMENTS]",
-        description=f"Is FP8 training correct, convergent, stable and faster?\n\ncommands:\n{listing}",
+        description=f"Is FP8 training correct, convergent, stable and faster?\n\n{listing}",
         epilog=EXIT_CODES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     top.add_argument("--version", action="version", version=f"fp8gate {__version__}")
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     name = top.parse_args(argv[:1]).command
-    command = importlib.import_module(f"fp8gate.pipelines.cli.commands.{name.replace('-', '_')}")
-    parser = Parser(prog=f"fp8gate {name}", description=COMMANDS[name], epilog=EXIT_CODES, allow_abbrev=False)
+    group = COMMANDS[name]
+    command = importlib.import_module(f"fp8gate.pipelines.cli.commands.{group.folder}.{name.replace('-', '_')}")
+    parser = Parser(prog=f"fp8gate {name}", description=group.commands[name], epilog=EXIT_CODES, allow_abbrev=False)
     # A benchmark's flags depend on the word after `bench`.
     command.add_arguments(parser, *(argv[1:2] if name == "bench" else ()))
     if name not in ("ui", "serve", "waive", "approve", "prune"):

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -100,23 +99,14 @@ def device_named(name: str | None) -> "torch.device":
 
 def load_target(target: str) -> Callable[..., Any]:
     """Import MODULE:NAME, looking in the working directory first, as `python -m` does."""
-    from fp8gate.stages.conformance.case_results import explain
-    from fp8gate.stages.training.import_target import search_here_first
+    from fp8gate.stages.training.import_target import load
 
     module, _, name = target.partition(":")
     if not (module and name):
         raise CannotJudge(f"expected MODULE:NAME, such as my_kernels:gemm; got {target!r}")
     if module.endswith(".py") or "/" in module:
         raise CannotJudge(f"name a module, such as {Path(module).stem}:{name}, in the working directory or PYTHONPATH")
-    search_here_first()
-    try:
-        found: Any = importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # `sys.exit(0)` on import must not become this command's exit code.
-        raise CannotJudge(f"cannot load {target}: {explain(error)}") from error
+    found = load(target, target)
     if not callable(found):
         raise CannotJudge(f"{target} is a {type(found).__name__}, which cannot be called")
     loaded: Callable[..., Any] = found

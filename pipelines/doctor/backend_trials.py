@@ -3,8 +3,6 @@
 import importlib
 import json
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, dataclass, field, replace
@@ -12,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from fp8gate.kernels.recipes import RECIPES
+from fp8gate.stages.training.engines.command.run_program import Supervised
+from fp8gate.validation.errors import describe_exit, explain
 
 LIBRARIES = {"te": "transformer_engine.pytorch", "native": "torch", "torchao": "torchao.float8", "emulated": "torch"}
 """What each backend imports."""
@@ -22,7 +22,7 @@ SIDE = 128
 
 
 @dataclass
-class Trial:
+class BackendTrial:
     """What one backend did here. It is saved after each step, so a crash keeps the steps before it."""
 
     hardware: dict[str, str] = field(default_factory=dict)
@@ -35,19 +35,21 @@ class Trial:
     """`native`, `emulated`, `unsupported` or `broken`, and why."""
 
 
-def try_backend(name: str, flavour: str) -> Trial:
+def try_backend(name: str, flavour: str) -> BackendTrial:
     with tempfile.TemporaryDirectory(prefix="fp8gate-") as folder:
         file, ending = Path(folder, "trial.json"), None
         command = [sys.executable, "-P", "-m", __name__, name, flavour, str(file)]
+        process = Supervised(command, None, os.environ, log := Path(folder, "log"))
         try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS, check=False)
-            if code := done.returncode:
-                last_words = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
-                how = f"was killed by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-                ending = f"its process {how}: {last_words}".removesuffix(": ")
-        except subprocess.TimeoutExpired:
+            code = process.wait(SECONDS)
+        finally:
+            process.stop()
+        if code is None:
             ending = f"its process hung for {SECONDS} s"
-        trial = Trial(**json.loads(file.read_bytes())) if file.exists() else Trial()
+        elif code:
+            last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            ending = f"its process {describe_exit(code)}: {last_words}".removesuffix(": ")
+        trial = BackendTrial(**json.loads(file.read_bytes())) if file.exists() else BackendTrial()
     if len(trial.recipes) < len(RECIPES):
         trial.problem = trial.problem or ending or "its process ended early"
     return trial
@@ -58,13 +60,13 @@ def _main(name: str, flavour: str, file: Path) -> None:
     from fp8gate.validation.atomic_files import write_json
 
     device = environment.choose_device("auto")
-    trial = Trial(environment.hardware(device), environment.versions())
+    trial = BackendTrial(environment.hardware(device), environment.versions())
     write_json(file, asdict(trial))
     try:
         importlib.import_module(LIBRARIES[name])
     except Exception as error:
         trial.installed = not (isinstance(error, ModuleNotFoundError) and error.name == LIBRARIES[name].split(".")[0])
-        trial.problem = _one_line(error)
+        trial.problem = explain(error)
     for recipe in RECIPES.values():
         write_json(file, asdict(trial))
         trial.recipes[recipe.name] = _train_a_step(name, replace(recipe, flavour=flavour), device)
@@ -89,14 +91,10 @@ def _train_a_step(name: str, recipe: Any, device: Any) -> tuple[str, str]:
     except Unsupported as error:
         return "unsupported", " ".join(str(error).split())
     except Exception as error:
-        return "broken", _one_line(error)
+        return "broken", explain(error)
     if not finite:
         return "broken", "a layer's output or gradient is not finite"
     return "emulated" if backend.emulated else "native", ""
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
 
 
 if __name__ == "__main__":

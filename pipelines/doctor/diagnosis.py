@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from fp8gate.kernels.recipes import RECIPES
-from fp8gate.pipelines.doctor.backend_trials import LIBRARIES, Trial
+from fp8gate.pipelines.doctor.backend_trials import LIBRARIES, BackendTrial
 from fp8gate.pipelines.runtime import git
 from fp8gate.pipelines.runtime.home import home
 from fp8gate.pipelines.tracking.tracker import open_client, store_exists, tracking_uri
@@ -34,14 +34,14 @@ CURES = {
 """By a word in the error; the first that matches."""
 
 
-def state_of(trial: Trial, recipe: str) -> tuple[str, str]:
+def state_of(trial: BackendTrial, recipe: str) -> tuple[str, str]:
     """`native`, `emulated`, `unsupported`, `missing` or `broken`, and why."""
     if not trial.installed:
         return "missing", "not installed"
     return ("broken", trial.problem) if trial.problem else trial.recipes[recipe]
 
 
-def backend_findings(trials: Mapping[str, Trial]) -> Iterator[Finding]:
+def backend_findings(trials: Mapping[str, BackendTrial]) -> Iterator[Finding]:
     """A backend that cannot run is no fault, as long as each recipe has one that can."""
     for recipe in RECIPES:
         states = {name: state_of(trial, recipe) for name, trial in trials.items()}
@@ -73,7 +73,7 @@ def version_findings(versions: Mapping[str, str]) -> Iterator[Finding]:
         yield Finding(STAGE, "machine", "Transformer Engine", Status.WARN, message)
 
 
-def cudnn_findings(te: Trial) -> Iterator[Finding]:
+def cudnn_findings(te: BackendTrial) -> Iterator[Finding]:
     """Transformer Engine loads, and fails only in its first fused attention."""
     if not (te.installed and te.hardware) or os.environ.get("CUDNN_HOME"):
         return

@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from fp8gate.pipelines.runtime.child_process import detach
 from fp8gate.pipelines.runtime.home import home
 from fp8gate.validation.credentials import redact
-from fp8gate.validation.errors import CannotJudge, describe_exit
+from fp8gate.validation.errors import CannotJudge, describe_exit, one_line
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -169,8 +169,7 @@ def attempt(
     except (Exception, SystemExit) as error:
         with contextlib.suppress(OSError):
             print(redact(traceback.format_exc()), end="", file=sys.stderr, flush=True)
-        first_line = str(error).strip().partition("\n")[0]
-        return "error", redact(f"{type(error).__name__}: {first_line} (the traceback is in {log})")
+        return "error", redact(f"{type(error).__name__}: {one_line(error)} (the traceback is in {log})")
 
 
 def _serve(pipe: Connection, directory: Path, log: Path, gpus: str | None) -> None:

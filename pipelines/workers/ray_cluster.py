@@ -111,9 +111,9 @@ class Cluster(Workers):
             raise CannotJudge("the flow was stopped")
         name, errors, needs = uuid.uuid4().hex, self._ray.exceptions, dict(self._needs)
         options = {"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU"), "resources": needs, "max_retries": 0}
-        parcel = ray_transfer.pack(job, without_relays(args), kwargs, home(), self.log, self.settings.scratch)
+        packed = ray_transfer.pack(job, without_relays(args), kwargs, home(), self.log, self.settings.scratch)
         try:
-            reference, result = submit(options, {"parcel": parcel, "mailbox": self._mailbox, "name": name})
+            reference, result = submit(options, {"packed": packed, "mailbox": self._mailbox, "name": name})
             try:
                 for _ in self._waiting_for(reference):
                     for message in self._ray.get(self._mailbox.take.remote(name)):
@@ -169,7 +169,7 @@ class Cluster(Workers):
         )
 
 
-def work_on_node(parcel: bytes, mailbox: Any, name: str) -> bytes:
+def work_on_node(packed: bytes, mailbox: Any, name: str) -> bytes:
     import ray
 
     unsent: list[Any] = []
@@ -183,7 +183,7 @@ def work_on_node(parcel: bytes, mailbox: Any, name: str) -> bytes:
             unsent.clear()
             sent_at = time.monotonic()
 
-    answer = ray_transfer.run(pickle.loads(parcel), send)
+    answer = ray_transfer.run(pickle.loads(packed), send)
     send()
     return answer
 

@@ -19,7 +19,7 @@ CHECKPOINTS = "checkpoints"
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedCall:
     call: tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]
     home: Path
     log: Path
@@ -36,16 +36,16 @@ def pack(
     inputs = [path for path in _paths([args, kwargs], home) if not path.is_relative_to(home / CHECKPOINTS)]
     files = {str(file.relative_to(home)): file.read_bytes() for path in inputs for file in _files(path)}
     origin = hashlib.sha256(f"{socket.gethostname()}:{home}".encode()).hexdigest()[:16]
-    return pickle.dumps(Parcel((job, args, kwargs), home, log, origin, scratch, files))
+    return pickle.dumps(PackedCall((job, args, kwargs), home, log, origin, scratch, files))
 
 
-def run(parcel: Parcel, send: Callable[[tuple[int, Any]], object]) -> bytes:
+def run(packed: PackedCall, send: Callable[[tuple[int, Any]], object]) -> bytes:
     """On the node. The job gets a process of its own, so that its crash can be told from the loss of a worker."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fp8gate"
-    lasting = Path(parcel.scratch or cache).resolve() / parcel.origin
+    lasting = Path(packed.scratch or cache).resolve() / packed.origin
     lasting.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="job-", dir=lasting) as folder:
-        own, home, mirrors = Path(folder), parcel.home, set()
+        own, home, mirrors = Path(folder), packed.home, set()
 
         def mirror(value: Any) -> Any:
             if not (isinstance(value, Path) and value.is_relative_to(home)):
@@ -57,14 +57,14 @@ def run(parcel: Parcel, send: Callable[[tuple[int, Any]], object]) -> bytes:
         def homeward(value: Any) -> Any:
             if not (type(value) is str or isinstance(value, Path)):
                 return value
-            text = str(value).replace(str(own / "log"), str(parcel.log))
+            text = str(value).replace(str(own / "log"), str(packed.log))
             return type(value)(text.replace(str(own), str(home)).replace(str(lasting), str(home)))
 
         def relay(position: int) -> Relay:
             return Relay(lambda *content: send((position, content)))
 
-        _write(parcel.files, own)
-        job, (args, kwargs) = parcel.call[0], _mapped(mirror, parcel.call[1:])
+        _write(packed.files, own)
+        job, (args, kwargs) = packed.call[0], _mapped(mirror, packed.call[1:])
         live = [relay(position) if each is Relay else each for position, each in enumerate(args, 1)]
         result, error, files = None, None, {}
         try:
@@ -75,7 +75,7 @@ def run(parcel: Parcel, send: Callable[[tuple[int, Any]], object]) -> bytes:
             error = (isinstance(failure, WorkerLost), f"on {socket.gethostname()}: {homeward(str(failure))}")
         for root, path in () if error else mirrors:
             for file in _files(path):
-                if (name := str(file.relative_to(root))) not in parcel.files:
+                if (name := str(file.relative_to(root))) not in packed.files:
                     files[name] = homeward(file.read_text()).encode() if file.suffix == ".json" else file.read_bytes()
             shutil.rmtree(path, ignore_errors=True)
         return pickle.dumps((result, error, files, b"".join(file.read_bytes() for file in _files(own / "log"))))

@@ -1,11 +1,10 @@
 """What each case showed, and how many such outcomes become a few findings."""
 
-import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from fp8gate.kernels.bounds import Agreement
+from fp8gate.validation.errors import explain
 from fp8gate.validation.findings import Finding, Report, Status
 from fp8gate.validation.stage_names import CONFORMANCE
 from fp8gate.validation.wording import some
@@ -54,12 +53,6 @@ def guarded(batches: Iterator[list[Outcome]], case: str, need: str) -> list[Outc
         else:
             seen.append(Outcome(CRASH, case, Status.INCONCLUSIVE, explain(error)))
     return seen
-
-
-def explain(error: BaseException) -> str:
-    """An exception in one line, with the place that raised it."""
-    place = "".join(f" ({Path(at.filename).name}:{at.lineno})" for at in traceback.extract_tb(error.__traceback__)[-1:])
-    return " ".join(f"{type(error).__name__}: {error}".split())[:400] + place
 
 
 def failure(outcomes: Iterable[Outcome]) -> Outcome | None:

@@ -1,5 +1,6 @@
 """Calling the code that a config names."""
 
+import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -7,21 +8,23 @@ from typing import Any
 
 from fp8gate.conf.workload import Call
 from fp8gate.stages.training.user_code.installed import imported_files
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, explain
 
 
 def load(key: str, path: str) -> Any:
-    """The object at a dotted path, looked up in the working directory first."""
+    """The object at a dotted path or at MODULE:NAME, looked up in the working directory first."""
+    if ":" in path:
+        return _importing(key, lambda: pkgutil.resolve_name(path))
     from hydra.utils import get_object
 
-    return _through_hydra(key, lambda: get_object(path))
+    return _importing(key, lambda: get_object(path))
 
 
 def bind(key: str, call: Call) -> Callable[..., Any]:
     """The target with its keyword arguments filled in."""
     from hydra.utils import instantiate
 
-    bound: Callable[..., Any] = _through_hydra(key, lambda: instantiate(call, _partial_=True, _convert_="all"))
+    bound: Callable[..., Any] = _importing(key, lambda: instantiate(call, _partial_=True, _convert_="all"))
     return bound
 
 
@@ -41,12 +44,12 @@ def require_no_imports_from(working_tree: Path) -> None:
             )
 
 
-def _through_hydra(key: str, action: Callable[[], Any]) -> Any:
+def _importing(key: str, action: Callable[[], Any]) -> Any:
     search_here_first()
     try:
         return action()
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # `sys.exit(0)` on import must not become the command's exit code.
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise CannotJudge(f"cannot load {key}: {type(cause).__name__}: {cause}") from error
+        raise CannotJudge(f"cannot load {key}: {explain(cause)}") from error

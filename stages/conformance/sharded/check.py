@@ -10,13 +10,13 @@ from torch import Tensor, distributed
 
 from fp8gate.stages.conformance.alone.layer_runner import activation_dtype
 from fp8gate.stages.conformance.alone.subjects import Subject
-from fp8gate.stages.conformance.case_results import CRASH, Outcome, as_report, explain, failure, guarded, summarise
+from fp8gate.stages.conformance.case_results import CRASH, Outcome, as_report, failure, guarded, summarise
 from fp8gate.stages.conformance.sharded.cases import Batch, Case, Layer, batch_of, cases, weight_of
 from fp8gate.stages.conformance.sharded.reference import Reference
 from fp8gate.stages.conformance.sharded.shards import Implementation, Shard
 from fp8gate.stages.training.engines.rank_group import Ranks
 from fp8gate.stages.training.engines.rank_process import beat
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, explain
 from fp8gate.validation.findings import Report, Status
 
 FORWARD_CLAIMS = {

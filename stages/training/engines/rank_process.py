@@ -14,7 +14,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
-from fp8gate.validation.errors import CannotJudge
+from fp8gate.validation.errors import CannotJudge, one_line
 
 INVITATION = "PYTHON_FP8GATE_RANKS"
 """Holds `KEY@HOST:PORT`. DeepSpeed's launcher passes on the variables whose names start with PYTHON."""
@@ -66,8 +66,7 @@ def serve() -> None:
             _send("error", str(error))
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            first_line = str(error).strip().partition("\n")[0]
-            _send("error", f"{type(error).__name__}: {first_line}")
+            _send("error", f"{type(error).__name__}: {one_line(error)}")
 
 
 def join(device: str, collectives: str, rendezvous: str) -> None:

@@ -1,7 +1,11 @@
 import json
+import re
+from pathlib import Path
+
+import pytest
 
 from fp8gate.pipelines.cli import main
-from fp8gate.pipelines.cli.commands import gate
+from fp8gate.pipelines.cli.commands.daily import gate
 
 
 def test_a_crash_is_exit_code_2_and_replaces_an_earlier_pass(tmp_path, monkeypatch, capsys):
@@ -23,3 +27,12 @@ def test_the_report_never_overwrites_an_input(tmp_path, capsys):
 
 def test_no_command_and_an_unknown_one_are_refused():
     assert main([]) == main(["launch"]) == 2
+
+
+def test_help_lists_every_command_module_once_with_the_daily_ones_first(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    listed = re.findall(r"^  ([a-z][a-z-]+)  ", capsys.readouterr().out, re.MULTILINE)
+    modules = Path(gate.__file__).parents[1].rglob("[!_]*.py")
+    assert sorted(listed) == sorted(each.stem.replace("_", "-") for each in modules)
+    assert listed.index("run") < listed.index("gate") < listed.index("serve") < listed.index("bench")

@@ -6,10 +6,10 @@ from fp8gate.kernels.backends import BACKENDS
 from fp8gate.kernels.recipes import RECIPES
 from fp8gate.pipelines.cli import main
 from fp8gate.pipelines.doctor import backend_trials, diagnosis
-from fp8gate.pipelines.doctor.backend_trials import Trial, try_backend
+from fp8gate.pipelines.doctor.backend_trials import BackendTrial, try_backend
 
 CPU = {"name": "a CPU", "architecture": "avx2"}
-HEALTHY = Trial(CPU, recipes=dict.fromkeys(RECIPES, ("emulated", "")))
+HEALTHY = BackendTrial(CPU, recipes=dict.fromkeys(RECIPES, ("emulated", "")))
 
 
 @pytest.fixture
@@ -47,10 +47,14 @@ def test_a_library_that_kills_its_process_is_reported(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("trial", "state", "cure"),
     [
-        (Trial(CPU, installed=False, problem="ModuleNotFoundError"), "missing", "--no-build-isolation"),
-        (Trial(CPU, problem="OSError: undefined symbol: cublasLtSomething"), "broken", "Transformer Engine 2.12"),
-        (Trial(CPU, problem="CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED"), "broken", "set CUDNN_HOME"),
-        (Trial(CPU, problem="ImportError: undefined symbol: _ZN3c10"), "broken", "built for another torch"),
+        (BackendTrial(CPU, installed=False, problem="ModuleNotFoundError"), "missing", "--no-build-isolation"),
+        (
+            BackendTrial(CPU, problem="OSError: undefined symbol: cublasLtSomething"),
+            "broken",
+            "Transformer Engine 2.12",
+        ),
+        (BackendTrial(CPU, problem="CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED"), "broken", "set CUDNN_HOME"),
+        (BackendTrial(CPU, problem="ImportError: undefined symbol: _ZN3c10"), "broken", "built for another torch"),
     ],
 )
 def test_each_trap_has_its_cure(doctor, capsys, tmp_path, trial, state, cure):
@@ -72,7 +76,7 @@ def test_two_cudnns_are_a_warning_until_one_is_chosen(tmp_path, monkeypatch):
 
 
 def test_a_machine_without_torch_does_not_pass(doctor):
-    code, report = doctor(others=Trial(problem="its process exited with code 1"))
+    code, report = doctor(others=BackendTrial(problem="its process exited with code 1"))
     assert code == 2
     assert report["errors"][0].startswith("torch does not load")
 

@@ -40,11 +40,11 @@ def test_files_travel_both_ways_and_checkpoints_outlive_a_lost_job(tmp_path, mon
     args = ({"weights": weights}, folder, checkpoints, Relay(lambda *message: heard.append(message)))
 
     def trip(**kwargs):
-        parcel = ray_transfer.pack(
+        packed = ray_transfer.pack(
             travelling_jobs.work, without_relays(args), kwargs, home, home / "log", str(tmp_path / "node")
         )
         home.rename(away)
-        answer = ray_transfer.run(pickle.loads(parcel), lambda message: deliver(message, heard.append, args))
+        answer = ray_transfer.run(pickle.loads(packed), lambda message: deliver(message, heard.append, args))
         assert not home.exists()
         away.rename(home)
         return ray_transfer.unpack(answer, home, home / "log")

@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _target(repo: Path, commit: str | None, profile: str | None) -> "Target":
-    from fp8gate.pipelines.cli.commands.gate import DEFAULT_PROFILE
+    from fp8gate.pipelines.cli.commands.daily.gate import DEFAULT_PROFILE
     from fp8gate.pipelines.runtime import git
     from fp8gate.pipelines.settings import load_policy
     from fp8gate.pipelines.tracking.logs import Target

@@ -7,7 +7,7 @@ import pytest
 
 from fp8gate.pipelines.cli import main
 
-RECORDS = Path(__file__).resolve().parents[4] / "benchmarks" / "records"
+RECORDS = Path(__file__).resolve().parents[5] / "benchmarks" / "records"
 BLOCK = RECORDS / "h200-block.json"
 EIGHT = ("--gpus=8", "--link=100")
 LLAMA = 8_029_995_008

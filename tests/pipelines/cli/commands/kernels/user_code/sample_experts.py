@@ -14,7 +14,7 @@ from fp8gate.kernels.grouped import Experts
 from fp8gate.kernels.recipes import recipe_named
 from fp8gate.kernels.routing import routes_of
 
-moe = runpy.run_path(str(Path(__file__).parents[5] / "examples/expert_parallel/my_experts.py"))["moe"]
+moe = runpy.run_path(str(Path(__file__).parents[6] / "examples/expert_parallel/my_experts.py"))["moe"]
 calls = 0
 
 

@@ -20,7 +20,7 @@ from fp8gate.stages.tools.faults.experts import KeepsAmaxToItself
 from fp8gate.stages.training.engines.rank_group import Ranks
 
 SAMPLES = Path(__file__).parent / "user_code"
-EXAMPLE = Path(__file__).parents[4] / "examples" / "expert_parallel"
+EXAMPLE = Path(__file__).parents[5] / "examples" / "expert_parallel"
 LAYER = Layer(ranks=2, experts=4, top_k=2, inputs=160, outputs=32)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 

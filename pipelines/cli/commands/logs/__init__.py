@@ -1,0 +1,1 @@
+"""The commands that `--help` lists under "Logs that you already have"."""

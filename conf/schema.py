@@ -15,6 +15,8 @@ from fp8gate.kernels.recipes import Recipe
 from fp8gate.validation.stage_names import ALL_STAGES, SERVING
 
 MOST_PAIRS = 1000
+OWN_CONFIG = "fp8gate.yaml"
+"""The file of settings that is read from the judged folder."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,8 +51,8 @@ def judge(arguments: Arguments, run_name: str | None = None) -> Report:
         target, meter = preparation.target, preparation.meter
         name_the_run(run_name or f"{target.config.profile}, {target.revision}")
         meter.listener = progress = ProgressRecord()
-        meter.say(introduction(target.config, preparation.setup, target.revision))
-        evidence = flow_evidence.planned(target.config, preparation.setup, target.revision)
+        evidence = flow_evidence.planned(target.config, preparation.setup, target.revision, target.file)
+        meter.say(introduction(target, preparation.setup, evidence))
         report = _earlier_verdict(preparation, evidence, stack) if arguments.once else None
         if report is None:
             session = stack.enter_context(_tracked_session(preparation, evidence))

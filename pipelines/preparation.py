@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from uuid import UUID
 
-from fp8gate.conf.schema import Config
 from fp8gate.pipelines.jobs.engine import survey
-from fp8gate.pipelines.runtime.git import Revision
 from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk, switch_off_telemetry
 from fp8gate.pipelines.runtime.housekeeping import flow_log
 from fp8gate.pipelines.runtime.progress import Meter
+from fp8gate.pipelines.settings import load_policy, options
 from fp8gate.pipelines.target import Arguments, Target, open_target
 from fp8gate.pipelines.workers.local import Workers
 from fp8gate.pipelines.workers.ray_cluster import open_workers
 from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.findings import Report
+from fp8gate.validation.gate.evidence import Evidence
+from fp8gate.validation.gate.policy import foreseen
 
 
 @dataclass(kw_only=True)
@@ -70,6 +71,7 @@ def prepare(target: Target, log: Path) -> Iterator[Preparation]:
                 # This ends the survey, so that its thread is over before the workers' cluster is left.
                 workers.close()
                 raise
+        target.require_unmoved()
         token = _AHEAD.set(preparation := Preparation(target=target, setup=setup, workers=workers, meter=meter))
         try:
             yield preparation
@@ -77,9 +79,23 @@ def prepare(target: Target, log: Path) -> Iterator[Preparation]:
             _AHEAD.reset(token)
 
 
-def introduction(config: Config, setup: Setup, revision: Revision) -> str:
-    lines = [f"Profile {config.profile}, {revision}", "Each arm is a run of your own trainer"]
+def introduction(target: Target, setup: Setup, evidence: Evidence) -> str:
+    """What is about to be judged, and whether the gate would take the result."""
+    config, file = target.config, target.file or "no config file"
+    lines = [f"Judging {evidence.model}, in {target.again.repo.resolve()}, with {file}"]
+    lines += [f"Profile {config.profile}, {target.revision}", "Each arm is a run of your own trainer"]
     if config.engine.built_in_loop:
-        lines[0] += f": {setup.parameters / 1e6:.3g}M parameters on {setup.hardware['name']}"
-        lines[1] = "Backends: " + ", ".join(f"{recipe} on {setup.backend_label(recipe)}" for recipe in config.recipes)
-    return "\n".join([*lines, *(f"Note: {note}" for note in setup.notes)])
+        lines[1] += f": {setup.parameters / 1e6:.3g}M parameters on {setup.hardware['name']}"
+        lines[2] = "Backends: " + ", ".join(f"{recipe} on {setup.backend_label(recipe)}" for recipe in config.recipes)
+    notes = list(setup.notes)
+    if target.revision.commit and (refusals := foreseen_refusals(evidence, config, setup)):
+        notes.append(f"the gate's default {config.profile} policy would refuse this flow: {'; '.join(refusals)}")
+    return "\n".join([*lines, *(f"Note: {note}" for note in notes)])
+
+
+def foreseen_refusals(evidence: Evidence, config: Config, setup: Setup) -> list[str]:
+    """Why the profile's default policy would refuse the flow, whatever it finds."""
+    if config.profile not in options("policy"):
+        return [f"no policy asks for the profile {config.profile}"]
+    expected = replace(evidence, fp8_share=setup.fp8_share or 0.0)
+    return foreseen(expected, config.stages, load_policy(config.profile, None, default=config.profile))

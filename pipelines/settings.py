@@ -6,6 +6,7 @@ import re
 import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from fp8gate.conf.workload import DATA, MODELS
 from fp8gate.kernels.recipes import FLAVOURS
 from fp8gate.pipelines.runtime import yaml_limits
 from fp8gate.validation.errors import CannotJudge, one_line
+from fp8gate.validation.gate import floors
 from fp8gate.validation.gate.policy import Policy
 
 T = TypeVar("T")
@@ -83,7 +85,9 @@ def load_policy(profile: str | None, file: Path | None, *, default: str) -> Poli
     if own.get("profile", name) != name:
         raise CannotJudge(f"--profile asks for {name}, but {file} for {own['profile']}")
     built_in = yaml.safe_load((resources.files("fp8gate.conf") / "policy" / f"{name}.yaml").read_bytes())
-    return checked(Policy, built_in | own)
+    if "binding" in own:
+        raise CannotJudge(_unknown_key("binding", list(built_in)))
+    return replace(checked(Policy, built_in | own), binding=floors.binding(built_in, own))
 
 
 def checked(schema: type[T], settings: dict[str, Any], *prefix: str) -> T:

@@ -11,8 +11,6 @@ from fp8gate.pipelines.runtime import git
 from fp8gate.pipelines.runtime.git import Revision
 from fp8gate.validation.errors import CannotJudge
 
-OWN_CONFIG = "fp8gate.yaml"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
@@ -61,8 +59,8 @@ class Arguments:
 @dataclass(frozen=True, kw_only=True)
 class Target:
     config: Config
-    file: Path | None
-    """The config file that was read."""
+    file: str | None
+    """The config file that was read, as people would name it."""
     directory: Path
     """The workers' working directory."""
     revision: Revision
@@ -71,9 +69,18 @@ class Target:
     again: Arguments
     """Would judge the same: pinned to the commit, unless the working tree differs from it."""
 
+    def require_unmoved(self) -> None:
+        """The workers hold the files to their survey. This covers the time before it."""
+        if self.revision.dirty or not self.revision.commit or not (top := git.root_of(self.directory)):
+            return
+        now = git.working_tree(self.directory)
+        if now.tree != self.revision.tree or not {*now.changed}.isdisjoint(git.listing(top).tracked):
+            raise CannotJudge("a file of the repository changed while the flow was starting; run it again")
+
 
 @contextmanager
 def open_target(arguments: Arguments) -> Iterator[Target]:
+    from fp8gate.pipelines import config_file
     from fp8gate.pipelines.settings import load_config
 
     repo = arguments.repo.resolve()
@@ -85,22 +92,13 @@ def open_target(arguments: Arguments) -> Iterator[Target]:
         else:
             revision, out_of_bounds = git.resolve(repo, arguments.commit), git.top_of(repo)
             directory = stack.enter_context(git.checkout(repo, revision))
-        file = _config_file(arguments.config, repo, directory)
+        model_given = any(arguments.value(group) for group in ("model", "engine"))
+        file = config_file.find(arguments.config, repo, directory, model_given=model_given)
         yield Target(
             config=load_config(arguments.overrides, file),
-            file=file,
+            file=config_file.label(file, directory),
             directory=directory,
             revision=revision,
             out_of_bounds=out_of_bounds,
             again=replace(arguments, commit=None if revision.dirty else revision.commit, once=False),
         )
-
-
-def _config_file(named: Path | None, repo: Path, directory: Path) -> Path | None:
-    if named is None:
-        return directory / OWN_CONFIG if (directory / OWN_CONFIG).exists() else None
-    if named.resolve().is_relative_to(repo):
-        # A file that the commit holds is read as the commit has it.
-        committed = directory / named.resolve().relative_to(repo)
-        return committed if committed.exists() else named
-    return named

@@ -6,3 +6,9 @@ least_pairs: 3
 least_long_steps: 10000
 least_parameters: 20000000
 allow_emulated: true
+least_progress: 20
+least_held_out_tokens: 32768
+least_held_out_examples: 256
+least_fp8_share: 0.5
+least_fp8_step_share: 0.85
+least_probes: 3

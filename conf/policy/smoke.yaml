@@ -4,3 +4,9 @@ largest_margin: 1.0
 least_steps: 150
 least_pairs: 3
 allow_emulated: true
+least_progress: 20
+least_held_out_tokens: 2048
+least_held_out_examples: 32
+least_fp8_share: 0.5
+least_fp8_step_share: 0.85
+least_probes: 3

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from fp8gate.pipelines.runtime.terminal import COLOURS, console, plain, print_findings, print_verdict
 from fp8gate.validation.findings import Report
+from fp8gate.validation.gate.evidence import judged
 from fp8gate.validation.report.outcome import COLUMNS, EMULATED, SHORT_RUN, Outcome
 from fp8gate.validation.rules import serving
 
@@ -27,6 +28,8 @@ def print_summary(report: Report) -> None:
         screen.print("", _serving_table(served), "", sep="\n", soft_wrap=False)
     print_findings(outcome.news)
     print_verdict(report, f"({outcome.scope})" + f"\n{SHORT_RUN}" * outcome.trained)
+    if (facts := outcome.facts).model:
+        screen.print(plain(f"Judged {judged(facts.model, facts.folder, facts.config_file)}"))
     reused = sum(arm["reused"] for arm in outcome.facts.arms)
     arms = f"{len(outcome.facts.arms)} arms" + (f", {reused} reused" if reused else "")
     if jobs := outcome.facts.reused:

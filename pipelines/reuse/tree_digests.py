@@ -10,13 +10,12 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from fp8gate.conf.schema import Config
+from fp8gate.conf.schema import OWN_CONFIG, Config
 from fp8gate.pipelines.reuse import used_files
 from fp8gate.pipelines.reuse.file_digests import LARGEST_READ, files_under, of_file, of_inputs
 from fp8gate.pipelines.runtime import git
 from fp8gate.stages.training.engines.protocol import Tree
 
-OWN_CONFIG = "fp8gate.yaml"
 CODE_SUFFIXES = frozenset(
     {".py", ".pyx", ".sh", ".sbatch", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
 )

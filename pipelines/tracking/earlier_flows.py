@@ -27,6 +27,8 @@ def earlier_verdict(new: Evidence) -> Report | None:
         old = flow.evidence
         if old.fingerprint != new.fingerprint or old.dirty or flow.deleted or old.verdict == Verdict.ERROR:
             continue
+        if not old.is_for(new.folder):
+            continue
         if old.approval and old.verdict != Verdict.PASS:
             # Its baseline may have been all that held it back.
             return None
@@ -57,6 +59,8 @@ def judge_baseline(new: Evidence, run_id: str, directory: Path) -> list[Finding]
     cure = f"fp8gate approve {run_id} --reason TEXT"
     for flow in _references(new):
         old = flow.evidence
+        if not old.is_for(new.folder):
+            continue
         # An old commit is not held to a standard that was set after it.
         if new.commit and old.commit and old.tree != new.tree and git.is_ancestor(directory, new.commit, old.commit):
             continue
@@ -64,7 +68,8 @@ def judge_baseline(new: Evidence, run_id: str, directory: Path) -> list[Finding]
         source = f"flow {flow.run_id} (commit {str(old.commit)[:10]}, {role})"
         losses, approved = (dict(zip(each.seeds, each.baseline_losses, strict=False)) for each in (new, old))
         return [judge_against_approved(losses, approved, new.margin or 0.0, source=source, cure=cure)]
-    others = history.flows({"fp8gate.profile": new.profile, "fp8gate.approval": None})
+    of_profile = history.flows({"fp8gate.profile": new.profile, "fp8gate.approval": None})
+    others = (flow for flow in of_profile if flow.evidence.is_for(new.folder))
     if other := next((flow for flow in others if flow.evidence.workload != new.workload), None):
         message = f"the approved baseline, of flow {other.run_id}, is of another workload, so this one was held to none"
         return [Finding(CONVERGENCE, APPROVED_BASELINE, BASELINE, Status.WARN, f"{message}; to set one: {cure}")]

@@ -59,7 +59,7 @@ def _comparable(new: Evidence, since: str | None, directory: Path) -> list[Recor
     distance = {commit: index for index, commit in enumerate(earlier)}
     flows = history.flows({WORKLOAD_TAG: new.workload, "fp8gate.dirty": "false", VERDICT_TAG: None}) if earlier else ()
     alike = (each for each in flows if each.evidence.hardware == new.hardware and not each.deleted)
-    kept = (each for each in alike if each.evidence.commit in distance)
+    kept = (each for each in alike if each.evidence.commit in distance and each.evidence.is_for(new.folder))
     return sorted(kept, key=lambda each: distance[each.evidence.commit])
 
 

@@ -26,6 +26,7 @@ from fp8gate.pipelines.tracking.tracker import (
     set_tags,
     store_exists,
 )
+from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.credentials import redact
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Verdict
@@ -90,7 +91,8 @@ def flow_named(name: str, repo: Path, profile: str | None) -> str:
     except CannotJudge as error:
         raise CannotJudge(f"{name} is not a file, an MLflow run ID or a commit ({error})") from error
     for run_id, evidence in find_evidence(str(revision.tree)).items():
-        if evidence.verdict and not evidence.dirty and profile in (None, evidence.profile):
+        fits = profile in (None, evidence.profile) and evidence.is_for(revision.folder)
+        if fits and evidence.verdict and not evidence.dirty:
             return run_id
     command = f"fp8gate run {f'profile={profile} ' if profile else ''}--commit {str(revision.commit)[:12]}"
     raise CannotJudge(f"{revision} has no finished flow of a clean tree; `{command}` makes one")
@@ -129,6 +131,7 @@ def trend(run_id: str) -> list[PastFlow]:
     """The latest finished flows of this flow's profile, oldest first and ending with this one."""
     own = read_flow(run_id)
     found = flows({"fp8gate.profile": own.evidence.profile, VERDICT_TAG: None})
+    found = (each for each in found if each.evidence.is_for(own.evidence.folder))
     earlier = islice((each for each in found if each.started <= own.started and not each.deleted), TREND_FLOWS)
     return [_point(each, own.evidence) for each in earlier][::-1]
 
@@ -160,5 +163,8 @@ def _recorded(run: Any) -> Recorded:
     }
     held = outbox.held(info.run_id)
     evidence = Evidence.from_json(json.loads(held) if held else long_tags.read(EVIDENCE_TAG, tags))
+    if evidence.progress is None:
+        # The first release kept it among the run's metrics only.
+        evidence = replace(evidence, progress=run.data.metrics.get(f"{BASELINE}/{CONVERGENCE}/progress"))
     deleted = info.lifecycle_stage != "active"
     return Recorded(info.run_id, replace(evidence, **decisions), info.start_time / 1000, run.data.metrics, deleted)

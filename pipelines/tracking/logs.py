@@ -59,6 +59,7 @@ def record(comparison: Comparison, report: Report, target: Target, plot: Path | 
         commit=target.revision.commit,
         tree=target.revision.tree,
         dirty=target.revision.dirty,
+        folder=target.revision.folder,
         attested=False,
         margin=comparison.margin,
         least_progress=comparison.margin,

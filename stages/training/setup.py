@@ -33,3 +33,6 @@ class Setup:
     def backend_label(self, recipe: str) -> str:
         name = self.backends[recipe]
         return f"{name} (emulated)" if recipe in self.emulated and name != "emulated" else name
+
+    fp8_share: float | None = None
+    """Of the GEMM FLOPs, in the layers that the settings select. What ran is measured by the probes."""

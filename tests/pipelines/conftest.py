@@ -30,7 +30,15 @@ data: {kind: text, path: corpus.txt}
 train: {steps: 20, batch_size: 2, learning_rate: 3.0e-3, evaluations: 1, evaluation_batches: 2}
 parity: {looks: [3], margin: 3.0, least_progress: 5}
 """
-SMALLEST_POLICY = "profile: smoke\nstages: [convergence]\nleast_steps: 20\nlargest_margin: 3.0\n"
+SMALLEST_POLICY = """
+profile: smoke
+stages: [convergence]
+least_steps: 20
+largest_margin: 3.0
+least_progress: 5
+least_held_out_tokens: 256
+least_probes: 2
+"""
 
 
 def wait_for(condition, seconds=PATIENCE_SECONDS):

@@ -19,7 +19,7 @@ train: {steps: 40, evaluations: 1, evaluation_batches: 4}
 parity: {looks: [3], margin: 2.0}
 throughput: {rounds: 3, steps: 1}
 """
-QUICK_POLICY = "profile: smoke\nleast_steps: 40\nlargest_margin: 2.0\n"
+QUICK_POLICY = "profile: smoke\nleast_steps: 40\nlargest_margin: 2.0\nleast_held_out_tokens: 1024\nleast_probes: 2\n"
 
 
 @pytest.fixture(scope="module")

@@ -218,3 +218,28 @@ def test_calibrate_is_a_flow_on_the_same_tasks_and_trains_a_damaged_arm_again(ru
     workers.troubles["bf16 seed 1000000, 40 steps"] = [WorkerLost("killed")]
     assert run(workers, "recipes=[delayed]", calibrating=True).report.findings == first.report.findings
     assert workers.trained("bf16") == 7
+
+
+def test_run_and_gate_say_what_was_judged_and_a_crash_holds_back_its_own_recipe_alone(run, project, capsys):
+    (project.repo / "one").mkdir()
+    project.commit("device: cpu", **{"one/readme": ""})
+    project.policy.write_text("profile: smoke\nleast_steps: 40\nleast_probes: 2\nrecipes: [delayed]\n")
+    capsys.readouterr()
+    run(MadeUpWorkers(troubles={"rowwise seed 1, 40 steps": [CannotJudge("out of memory")]}))
+    said = capsys.readouterr().err
+    assert f"Judging fp8gate's built-in llama model, not one of yours, in {project.repo}, with fp8gate.yaml" in said
+    assert "default smoke policy would refuse this flow: it has 40 steps, under 150" in said
+    assert project.gate("--policy", project.policy) == 0
+    assert "not one of yours, in the top folder, with fp8gate.yaml" in capsys.readouterr().out
+    assert project.main("gate", "--repo", "one", "--policy", project.policy) == 3
+    project.policy.write_text(project.policy.read_text().replace("delayed", "rowwise"))
+    assert project.gate("--policy", project.policy) == 3
+
+
+def test_an_edit_before_the_survey_gives_no_evidence_for_the_commit(run, project):
+    project.commit(notes="clean")
+    workers = MadeUpWorkers()
+    workers.grow_to = lambda count: (project.repo / "notes").write_text("edited")
+    with pytest.raises(CannotJudge, match="changed while the flow was starting"):
+        run(workers)
+    project.git("checkout", "notes")

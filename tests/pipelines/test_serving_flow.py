@@ -18,7 +18,7 @@ data: {kind: text, path: corpus.txt}
 train: {steps: 40, learning_rate: 3.0e-3, evaluations: 1, evaluation_batches: 2}
 serving: {tokens: 8192, calibration_tokens: 1024, accuracy_margin: 2.0}
 """
-POLICY = "profile: smoke\nstages: [serving]\nleast_steps: 40\nleast_fp8_share: 0\n"
+POLICY = "profile: smoke\nstages: [serving]\nleast_steps: 40\n"
 
 
 @pytest.mark.slow

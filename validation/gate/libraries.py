@@ -7,7 +7,7 @@ from fp8gate.validation.gate.evidence import Evidence
 
 NOT_LIBRARIES = ("fp8gate", "python", "cuda")
 """Recorded among a flow's versions, and compared only if a policy pins them."""
-RUNS_ON = {"te": "transformer_engine", "torchao": "torchao", "native": "triton", "deepspeed": "deepspeed"}
+RUNS_ON = {"te": "transformer_engine", "torchao": "torchao", "deepspeed": "deepspeed"}
 """By backend or engine."""
 
 
@@ -24,7 +24,7 @@ def installed(flows: Mapping[str, Evidence]) -> dict[str, str]:
 
 def computed_with(flow: Evidence) -> set[str]:
     """The libraries that did the flow's arithmetic, as opposed to lying beside it."""
-    users = (*flow.backends.values(), flow.engine)
+    users = (*(each for backend in flow.backends.values() for each in backend.split("+")), flow.engine)
     return {"torch", *(RUNS_ON[each] for each in users if each in RUNS_ON)} & set(flow.versions)
 
 

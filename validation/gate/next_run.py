@@ -18,8 +18,10 @@ def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> I
         long_steps=usual.least_long_steps,
         pairs=usual.least_pairs,
         least_progress=usual.least_progress,
+        progress=usual.least_progress,
         stages=dict.fromkeys(STAGES, Status.PASS),
     )
+    flow = flow.about(policy.recipes)
     yield f"profile={policy.profile}"
     if policy.recipes:
         yield f"recipes={_listed(policy.recipes)}"
@@ -33,12 +35,22 @@ def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> I
         yield f"stability.long_steps={policy.least_long_steps}"
     if flow.margin is None or flow.margin > policy.largest_margin:
         yield f"parity.margin={policy.largest_margin:g}"
-    if flow.least_progress < policy.least_progress:
-        yield f"parity.least_progress={policy.least_progress:g}"
+    yield from _for_floors(flow, policy)
     if flow.pairs < policy.least_pairs:
         yield f"parity.looks={_listed([policy.least_pairs * times for times in (1, 2, 4)])}"
     elif flow.stages.get(CONVERGENCE) == Status.INCONCLUSIVE and flow.seeds:
         yield f"parity.seeds={_listed(range(max(flow.seeds) + 1, max(flow.seeds) + 1 + len(flow.seeds)))}"
+
+
+def _for_floors(flow: Evidence, policy: Policy) -> Iterator[str]:
+    """The held-out size and the share of FLOPs depend on the data and the model, so no one setting is sure to do."""
+    if flow.progress is not None and flow.progress < policy.least_progress > flow.least_progress:
+        yield f"parity.least_progress={policy.least_progress:g}"
+    steps = max(flow.steps, policy.least_steps, 1)
+    if flow.fp8_step_share is not None and flow.fp8_step_share < policy.least_fp8_step_share:
+        yield f"train.bf16_warmup={(1 - policy.least_fp8_step_share) / 2:.2g}"
+    if flow.probes is not None and flow.probes < policy.least_probes:
+        yield f"probes.interval={max(1, steps // (2 * policy.least_probes))}"
 
 
 def _listed(values: Sequence[object]) -> str:

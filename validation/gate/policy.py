@@ -1,11 +1,11 @@
 """The release gate: does the recorded evidence for a tree satisfy a policy?"""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from fp8gate.validation.findings import Finding, Report, Status, Verdict
-from fp8gate.validation.gate import libraries
-from fp8gate.validation.gate.evidence import Evidence
+from fp8gate.validation.gate import floors, libraries
+from fp8gate.validation.gate.evidence import Evidence, judged
 from fp8gate.validation.gate.pooling import same_trial
 from fp8gate.validation.rules import serving
 from fp8gate.validation.stage_names import ALL_STAGES, CONVERGENCE, SERVING, STABILITY, STAGES
@@ -27,6 +27,10 @@ class Policy:
     least_pairs: int = 0
     least_parameters: int = 0
     least_fp8_share: float = 0.0
+    least_fp8_step_share: float = 0.0
+    least_held_out_tokens: int = 0
+    least_held_out_examples: int = 0
+    least_probes: int = 0
     serving_variants: tuple[str, ...] = serving.VARIANTS
     largest_accuracy_margin: float = 0.3
     largest_agreement_margin: float = 10.0
@@ -40,6 +44,9 @@ class Policy:
     allow_waivers: bool = True
     allow_emulated: bool = False
     allow_unattested: bool = False
+    allow_altered_recipes: bool = False
+    binding: tuple[str, ...] = ()
+    """No key of a file: the floors that also refuse evidence which cannot show them. `floors.binding` finds them."""
 
     def __post_init__(self) -> None:
         if not self.stages or not set(self.stages) <= set(ALL_STAGES):
@@ -51,19 +58,27 @@ class Policy:
 
 
 def judge(
-    flows: Mapping[str, Evidence], policy: Policy, *, subject: str, command: str, here: Mapping[str, str] | None = None
+    flows: Mapping[str, Evidence],
+    policy: Policy,
+    *,
+    subject: str,
+    command: str,
+    here: Mapping[str, str] | None = None,
+    folder: str | None = None,
 ) -> Report:
     """`flows` are those of one tree by run ID, newest first. `command` is the one that would supply evidence.
 
-    `here` holds the versions on the gate's machine. A failure on the clean tree stands, whatever passed before or
-    since: else a retry could erase it.
+    `here` holds the versions on the gate's machine, and `folder` is the one that is asked about. A failure on the
+    clean tree stands, whatever passed before or since: else a retry could erase it.
     """
 
     def finding(status: Status, message: str, run: str | None = None, *, required: bool = True) -> Finding:
+        if run and (model := flows[run].model):
+            message += f"; it judged {judged(model, flows[run].folder, flows[run].config_file)}"
         return Finding("gate", "evidence", subject, status, message, required=required, details={"run": run})
 
     here = here if policy.same_libraries else None
-    relevant = {run: flow for run, flow in flows.items() if flow.profile == policy.profile}
+    relevant = {run: flow for run, flow in flows.items() if flow.profile == policy.profile and flow.is_for(folder)}
     failed = {run: flow for run, flow in relevant.items() if not flow.dirty and flow.verdict == Verdict.FAIL}
     lifted = {run: why for run, flow in failed.items() if (why := _lifted(flow, policy, here))}
     notes = [
@@ -75,10 +90,11 @@ def judge(
         notes += [finding(Status.FAIL, f"flow {run} failed: {failed[run].reason}", run) for run in standing]
         return Report(notes + [finding(Status.SKIPPED, cure, required=False)] * policy.allow_waivers)
     refusals = []
-    for run, flow in relevant.items():
+    for run, whole in relevant.items():
         if run in lifted:
             continue
-        reasons = [*shortfalls(flow, policy), *_other_libraries(flow, policy, here), *_unpooled(run, flows)]
+        flow = whole.about(policy.recipes)
+        reasons = [*shortfalls(flow, policy), *_other_libraries(flow, policy, here), *_unpooled(run, flows, policy)]
         if not reasons:
             backends = ", ".join(f"{recipe} on {backend}" for recipe, backend in flow.backends.items())
             message = f"flow {run} passed at a margin of {flow.margin:g}% over {flow.steps} steps: {backends}"
@@ -87,17 +103,21 @@ def judge(
             finding(Status.SKIPPED, f"flow {run} does not count: {'; '.join(reasons)}", run, required=False)
         )
     others = sorted({flow.profile for flow in flows.values()} - {policy.profile})
+    others += sorted({f"the folder {flow.folder}" for flow in flows.values() if not flow.is_for(folder)})
     besides = f" (there are flows for {', '.join(others)})" if others else ""
     missing = f"no {policy.profile} flow that counts has passed{besides}; supply one with: {command}"
     return Report([*notes, *refusals, finding(Status.INCONCLUSIVE, missing)])
 
 
 def _lifted(failure: Evidence, policy: Policy, here: Mapping[str, str] | None) -> str | None:
-    """Why a failure no longer stands. Upgrading a library that it did not compute with is no reason."""
+    """Why a failure no longer stands. Every subject that failed must have computed with a library that has changed."""
     if (excuse := failure.excuse) and policy.allow_waivers:
         return f"{excuse.by} {'waived it' if failure.waiver else 'approved its baseline'}: {excuse.reason}"
     changed = libraries.changed(failure, {**(here or {}), **policy.versions})
-    return next((changed[name] for name in sorted(libraries.computed_with(failure)) if name in changed), None)
+    # Evidence of the first release names only the first subject that failed, in its reason.
+    subjects = failure.failing or [failure.reason.partition(":")[0]]
+    causes = [sorted(libraries.computed_with(failure.about([each])) & changed.keys()) for each in subjects]
+    return changed[causes[0][0]] if all(causes) else None
 
 
 def _other_libraries(flow: Evidence, policy: Policy, here: Mapping[str, str] | None) -> Iterator[str]:
@@ -110,11 +130,11 @@ def _other_libraries(flow: Evidence, policy: Policy, here: Mapping[str, str] | N
         yield f"it ran on {name} {flow.versions[name]}, which is not installed here: pin versions.{name} in a policy"
 
 
-def _unpooled(run: str, flows: Mapping[str, Evidence]) -> Iterator[str]:
+def _unpooled(run: str, flows: Mapping[str, Evidence], policy: Policy) -> Iterator[str]:
     """A flow pools the seeds of those that had finished when it started. This finds the ones that had not."""
     flow, order = flows[run], list(flows)
     for other in order[order.index(run) + 1 :]:
-        earlier = flows[other]
+        earlier = flows[other].about(policy.recipes)
         is_open = earlier.stages.get(CONVERGENCE) == Status.INCONCLUSIVE and same_trial(flow, earlier)
         if is_open and not set(earlier.seeds_seen) <= set(flow.seeds):
             yield f"it left out seeds of the inconclusive flow {other}: run it again, which pools them"
@@ -150,12 +170,11 @@ def shortfalls(flow: Evidence, policy: Policy) -> Iterator[str]:
         "steps in its long run": (flow.long_steps, policy.least_long_steps if STABILITY in policy.stages else 0),
         "pairs at its first look": (flow.pairs, policy.least_pairs),
         "parameters": (flow.parameters, policy.least_parameters),
-        "percent as the baseline's least progress": (flow.least_progress, policy.least_progress),
-        "of its GEMM FLOPs in FP8": (round(flow.fp8_share, 4), policy.least_fp8_share),
     }
     for unit, (has, least) in sizes.items():
         if not has >= least:
             yield f"it has {has:,} {unit}, under {least:,}"
+    yield from floors.shortfalls(flow, policy)
     backends = ", ".join(sorted({flow.backends.get(each, "none") for each in policy.recipes or flow.backends}))
     pins = {
         "backend": (backends, policy.backend),
@@ -167,3 +186,21 @@ def shortfalls(flow: Evidence, policy: Policy) -> Iterator[str]:
     for name, (found, pinned) in pins.items():
         if pinned is not None and found != pinned:
             yield f"its {name} is {found or 'unknown'}, not {pinned}"
+
+
+def foreseen(planned: Evidence, stages: Sequence[str], policy: Policy) -> list[str]:
+    """Why the policy would refuse a flow that is about to run these stages, even if every check passed."""
+    hoped = replace(
+        planned,
+        verdict=Verdict.PASS,
+        stages=dict.fromkeys(stages, Status.PASS),
+        progress=100.0,
+        # Those of a trainer of the user's own show only when it runs.
+        attested=True,
+        parameters=planned.parameters or policy.least_parameters,
+    )
+    reasons = list(shortfalls(hoped, policy))
+    if planned.least_progress < policy.least_progress:
+        needed = f"it counts only if its baseline improves by {policy.least_progress:g}%"
+        reasons.append(f"{needed}, and it asks for {planned.least_progress:g}% (least_progress)")
+    return reasons

@@ -27,6 +27,11 @@ class FlowFacts:
     dirty: bool = False
     commit_subject: str = ""
     branch: str | None = None
+    folder: str | None = None
+    """The one that was judged, from the repository's root."""
+    config_file: str | None = None
+    model: str | None = None
+    """In words."""
     mlflow_run: str = ""
     config: dict[str, Any] = field(default_factory=dict)
     """The settings, as the release that ran the flow had them."""

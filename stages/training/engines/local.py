@@ -15,6 +15,7 @@ from fp8gate.stages.training.data.sources import held_out_size
 from fp8gate.stages.training.engines.protocol import ArmJob, UserFiles
 from fp8gate.stages.training.engines.run_arm import run_arm
 from fp8gate.stages.training.environment import choose_device
+from fp8gate.stages.training.probes.flops import flop_shares
 from fp8gate.stages.training.setup import Setup
 from fp8gate.stages.training.trainer import Trainer
 from fp8gate.stages.training.user_code.fingerprint import require_same_code, survey_code
@@ -33,6 +34,8 @@ class LocalEngine:
 
     settings: dict[str, Any] | None = None
     """DeepSpeed's settings, where it trains."""
+    _selected_share: float | None = None
+    """Of the GEMM FLOPs, as `rehearse` found it."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -74,6 +77,7 @@ class LocalEngine:
             tree_digest=tree_digest,
             held_out_tokens=tokens,
             held_out_examples=examples,
+            fp8_share=self._selected_share,
             epochs=epochs or None,
             backends={name: backend.name for name, backend in self.backends.items()},
             emulated=tuple(name for name, backend in self.backends.items() if backend.emulated),
@@ -122,4 +126,9 @@ class LocalEngine:
             loss = trainer.loss(trainer.micro_batches()[0])
         if not (isinstance(loss, Tensor) and loss.ndim == 0):
             raise CannotJudge(f"the loss must be a scalar tensor, got {getattr(loss, 'shape', type(loss).__name__)}")
+        if not layout.fused:
+            with trainer.evaluating():
+                shares = flop_shares(trainer.precision.bf16, lambda: trainer.loss(trainer.micro_batches()[0]))
+            chosen = (layout.select(self.config.layers, backend.multiple)[0] for backend in self.backends.values())
+            self._selected_share = round(min(sum(shares.get(name, 0.0) for name in names) for names in chosen), 4)
         return trainer.model

@@ -20,6 +20,7 @@ STARTED = Evidence(
     dirty=False,
     attested=True,
     margin=0.25,
+    least_progress=20.0,
     steps=500,
     long_steps=1700,
     pairs=8,
@@ -128,6 +129,67 @@ def test_evidence_belongs_to_its_libraries(change, policy, pass_counts, failure_
     passed, failed = (replace(finished(convergence=status), versions=THEN) for status in ("pass", "fail"))
     assert gate(passed, here=here, **policy).verdict == ("pass" if pass_counts else "inconclusive")
     assert gate(failed, here=here, **policy).verdict == ("fail" if failure_stands else "inconclusive")
+
+
+def of_two_recipes(errors=None, **statuses):
+    """The statuses are those of the convergence stage, by subject."""
+    subjects = ("bf16", "blockwise", "delayed")
+    findings = [
+        Finding(
+            stage, "audit", name, Status(statuses.get(name, "pass") if stage == "convergence" else "pass"), "why", 0.8
+        )
+        for stage in STAGES
+        for name in subjects
+        if (stage, statuses.get(name)) != ("convergence", "absent")
+    ]
+    started = replace(STARTED, backends={"blockwise": "native", "delayed": "te"}, versions=THEN | {"triton": "3.5.0"})
+    return started.concluded(Report(findings, list(errors or ()), error_subjects=errors or {}))
+
+
+@pytest.mark.parametrize(
+    ("failed", "library", "stands"),
+    [
+        (["blockwise"], "triton", True),
+        (["blockwise"], "transformer_engine", True),
+        (["blockwise", "delayed"], "transformer_engine", True),
+        (["bf16"], "transformer_engine", True),
+        (["delayed"], "transformer_engine", False),
+        (["blockwise", "delayed"], "torch", False),
+    ],
+)
+def test_an_upgrade_lifts_a_failure_only_if_all_that_failed_computed_with_that_library(failed, library, stands):
+    failure = of_two_recipes(**dict.fromkeys(failed, "fail"))
+    for flow in (failure, replace(failure, failing=[]))[: 3 - len(failed)]:
+        assert (gate(flow, here=flow.versions | {library: "99"}).verdict == "fail") == stands
+
+
+@pytest.mark.parametrize(
+    ("flow", "verdict"),
+    [
+        (of_two_recipes(delayed="inconclusive"), "pass"),
+        (of_two_recipes({"out of memory": ["delayed"]}, delayed="skipped"), "pass"),
+        (replace(of_two_recipes(), emulated=["delayed"]), "pass"),
+        (replace(of_two_recipes(), altered={"delayed": ["history"]}), "pass"),
+        (replace(of_two_recipes(), fp8_share=0.1, fp8_shares={"blockwise": 0.8, "delayed": 0.1}), "pass"),
+        (of_two_recipes(delayed="fail"), "fail"),
+        (of_two_recipes(blockwise="inconclusive"), "inconclusive"),
+        (of_two_recipes(blockwise="absent", delayed="skipped"), "inconclusive"),
+        (of_two_recipes(bf16="inconclusive"), "inconclusive"),
+        (of_two_recipes({"out of memory": ["blockwise"]}), "inconclusive"),
+        (STARTED.concluded(Report([], ["the store is away"])), "inconclusive"),
+    ],
+)
+def test_a_policy_that_names_recipes_is_met_by_their_results(flow, verdict):
+    assert gate(flow).verdict != "pass"
+    assert gate(flow, recipes=("blockwise",)).verdict == verdict
+
+
+def test_evidence_for_one_folder_does_not_count_for_another():
+    passed, failed = (replace(finished(convergence=status), folder="a") for status in ("pass", "fail"))
+    for folder, verdicts in {"a": ["pass", "fail"], "b": ["inconclusive"] * 2, ".": ["inconclusive"] * 2}.items():
+        reports = [judge({"r": flow}, RELEASE, subject="c", command="", folder=folder) for flow in (passed, failed)]
+        assert [each.verdict for each in reports] == verdicts
+    assert "there are flows for the folder a" in told(reports[0])
 
 
 def test_a_waiver_lifts_one_failure_and_is_no_pass():

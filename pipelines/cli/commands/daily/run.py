@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from fp8gate.pipelines.target import OWN_CONFIG, Arguments
+from fp8gate.conf.schema import OWN_CONFIG
+from fp8gate.pipelines.target import Arguments
 from fp8gate.validation.findings import Report
 
 

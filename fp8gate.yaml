@@ -1,0 +1,1 @@
+# This repository judges fp8gate's built-in model. The configs under examples/ belong to the projects there.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from uuid import UUID
 
+from fp8gate.conf.schema import Config
 from fp8gate.pipelines.jobs.engine import survey
 from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk, switch_off_telemetry
 from fp8gate.pipelines.runtime.housekeeping import flow_log

@@ -1,6 +1,6 @@
 defaults:
   - _self_
-  - recipe: [delayed, tensorwise, rowwise, blockwise, mxfp8]
+  - recipe: [delayed, tensorwise, rowwise, blockwise, mxfp8, rowwise_with_gw_hp]
   - backend: auto
   - engine: torch
   - model: tiny
@@ -22,6 +22,8 @@ own_layers: null
 layers:
   include: ["*"]
   exclude: ["*head", "output", "*embed*", "*router*", "*.gate"]
+  first_blocks_in_bf16: 0
+  last_blocks_in_bf16: 0
 
 train:
   learning_rate_warmup: 0.1

@@ -55,6 +55,12 @@ class LayersConfig:
 
     include: tuple[str, ...]
     exclude: tuple[str, ...]
+    first_blocks_in_bf16: int = 0
+    last_blocks_in_bf16: int = 0
+    """How many of the model's repeated blocks, at either end, stay in BF16 whatever the patterns say."""
+
+    def __post_init__(self) -> None:
+        within(self, first_blocks_in_bf16=(0, 1024), last_blocks_in_bf16=(0, 1024))
 
 
 @dataclass(frozen=True, kw_only=True)

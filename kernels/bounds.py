@@ -36,6 +36,8 @@ NARROW_WALK = 3.0
 """In last places of the products' 2-norm, per square root of the run length: ten times the typical error."""
 NARROW_DRIFT = 2.0
 """The same for the result, which the running sum approaches: three times the error if it stood there throughout."""
+SPLIT_WALK = 3.0
+"""In BF16 roundings of the products' 2-norm. cuBLAS may split a BF16 GEMM's K, and round each part's sum to BF16."""
 GAIN_NOISE = 1 / 3
 """Share of an element's narrow bound that counts as its noise in the gain: about six standard deviations."""
 ORDER_ALLOWANCE = 1.5
@@ -126,7 +128,7 @@ def measure(
         excused = may_overflow | (exact.isfinite() == got.isfinite())
         ratio = torch.where(finite, ratio, torch.where(excused, 0.0, math.inf).double())
         signal, error, wide, narrow = (torch.where(finite, each, 0.0) for each in (exact, error, wide, narrow))
-    is_narrow = _last_place(accumulation) > 0
+    is_narrow = _last_place(accumulation) > 0 and not a.is_bf16
     if is_narrow and 1 < ratio.max().item() < math.inf:
         _look_again(ratio, bound, error, exact, a, b, accumulation)
 
@@ -205,6 +207,11 @@ def _narrow_bound(
     exact: Tensor, left: Tensor, right: Tensor, a: Quantised, b: Quantised, accumulation: Accumulation
 ) -> Tensor:
     """Each product of a run loses up to one last place of the running sum, or of the largest product beside it."""
+    if a.is_bf16 != b.is_bf16:
+        raise ValueError("a GEMM takes two FP8 operands or two in BF16; widen the one that was cast")
+    if a.is_bf16 and accumulation.model != "fp32":
+        # Tensor cores add BF16 products in FP32, whatever they do to FP8.
+        return BF16_ROUNDING * (SPLIT_WALK * (left.square() @ right.square().T).sqrt() + exact.abs())
     if not (last_place := _last_place(accumulation)):
         return torch.zeros_like(exact)
     k = max(left.shape[1], 1)

@@ -22,6 +22,8 @@ def refusal(recipe: Recipe) -> str | None:
     """Why tokens cannot be cast to this recipe before they are sent, if so."""
     if recipe.history:
         return f"{recipe.name} keeps its scales with the expert, where the sender cannot see them; use tensorwise"
+    if not recipe.uniform:
+        return f"{recipe.name} treats its GEMMs differently, and one cast before sending would serve them all"
     if not (recipe.block_rows == 1 or recipe.block("input") == (WHOLE, WHOLE)):
         return f"the blocks of {recipe.name} span several tokens, which may come from different ranks"
     return None

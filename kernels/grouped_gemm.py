@@ -24,6 +24,8 @@ def refusal(recipe: Recipe) -> str | None:
     blocks = (recipe.block_rows, recipe.weight_block_rows, recipe.block_k)
     if blocks != (1, sliced.SLICE, sliced.SLICE):
         return f"the grouped GEMM cannot run {recipe.name}: it takes blocks of 1x128, and 128x128 for weights"
+    if not recipe.uniform:
+        return f"the grouped GEMM cannot run {recipe.name}: it casts the operands of all three GEMMs alike"
     if recipe.flavour != "ocp" or recipe.scale_rule not in ("exact", "pow2"):
         return f"the grouped GEMM cannot run {recipe.name}: it takes OCP formats, with exact or pow2 scales"
     return None

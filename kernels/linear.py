@@ -1,5 +1,6 @@
 """The FP8 linear layer, and the BF16 layer that it is compared with."""
 
+import copy
 from typing import Any, Protocol
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from fp8gate.kernels.blocks import amax
 from fp8gate.kernels.delayed import DelayedScales
 from fp8gate.kernels.quantise import Quantised
-from fp8gate.kernels.recipes import Recipe
+from fp8gate.kernels.recipes import GEMMS, USES, Recipe
 
 
 class Kernels(Protocol):
@@ -36,7 +37,7 @@ class SharedLinear(nn.Module):
 
 
 class Linear(SharedLinear):
-    """Runs fprop, dgrad and wgrad in FP8, over the master's high-precision weights.
+    """Runs fprop, dgrad and wgrad as the recipe says, over the master's high-precision weights.
 
     Delayed scales advance in the backward pass. So an evaluation or a recomputed forward pass changes nothing.
     """
@@ -45,6 +46,11 @@ class Linear(SharedLinear):
         super().__init__(master)
         self.kernels = kernels
         self.delayed = scales(kernels.recipe, master.weight.device) if kernels.recipe.history else None
+        self.exceptions = None if kernels.recipe.uniform else _Exceptions(kernels)
+
+    @property
+    def gemms(self) -> Kernels:
+        return self.kernels if self.exceptions is None else self.exceptions
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(kind := x.device.type):
@@ -55,9 +61,9 @@ class Linear(SharedLinear):
         if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
             y = _Fp8Gemms.apply(rows, self.weight, self, scales)
         else:
-            cast_rows = self.kernels.quantise(rows, "input", scales.get("input"))
-            cast_weight = self.kernels.quantise(self.weight, "weight", scales.get("weight"))
-            y = self.kernels.multiply(cast_rows, cast_weight, "fprop").to(x.dtype)
+            cast_rows = self.gemms.quantise(rows, "input", scales.get("input"))
+            cast_weight = self.gemms.quantise(self.weight, "weight", scales.get("weight"))
+            y = self.gemms.multiply(cast_rows, cast_weight, "fprop").to(x.dtype)
             if self.delayed is not None and self.training and torch.is_grad_enabled():
                 # A frozen layer has no backward pass in which to advance.
                 seen = [_amax(cast_rows, rows), _amax(cast_weight, self.weight), self.delayed.scale.new_zeros(())]
@@ -66,28 +72,67 @@ class Linear(SharedLinear):
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
+class _Exceptions:
+    """A backend's kernels under a recipe that treats its GEMMs or their operands differently."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels, self.recipe = kernels, kernels.recipe
+        self.in_fp8 = {gemm: self.recipe.in_fp8(gemm) for gemm in GEMMS}
+        self.reused = {role: self.recipe.reuses_fprop(gemms[1], role) for role, gemms in USES.items()}
+        casts = {role: [self.recipe.cast(gemm, role) for gemm in gemms] for role, gemms in USES.items()}
+        casters = {own: _with_recipe(kernels, own) for pair in casts.values() for own in pair if own}
+        self.casters = {role: [casters[own] if own else None for own in pair] for role, pair in casts.items()}
+        """By role, what casts the tensor and what casts its transpose."""
+
+    def quantise(self, x: Tensor, role: str, scale: Tensor | None = None) -> Quantised:
+        caster = self.casters[role][0]
+        return Quantised.in_bf16(x) if caster is None else caster.quantise(x, role, scale)
+
+    def quantise_both(self, x: Tensor, role: str, scale: Tensor | None = None) -> tuple[Quantised, Quantised]:
+        first, second = self.casters[role]
+        if second is not None and first is second:
+            return second.quantise_both(x, role, scale)
+        cast = self.quantise(x, role, scale)
+        if second is not None:
+            return cast, second.quantise_both(x, role, scale)[1]
+        return cast, (cast if self.reused[role] or first is None else Quantised.in_bf16(x)).transposed()
+
+    def multiply(self, a: Quantised, b: Quantised, gemm: str) -> Tensor:
+        if self.in_fp8[gemm]:
+            return self.kernels.multiply(a, b, gemm)
+        left, right = a.widened().data, b.widened().data
+        with torch.autocast(left.device.type, enabled=False):
+            return (left.float() @ right.float().T).bfloat16() if left.is_cpu else left @ right.T
+
+
+def _with_recipe(kernels: Kernels, recipe: Recipe) -> Kernels:
+    twin = copy.copy(kernels)
+    twin.recipe = recipe
+    return twin
+
+
 class _Fp8Gemms(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Linear, scales: dict[str, Tensor]) -> Tensor:
-        cast_x, x_by_token = layer.kernels.quantise_both(x, "input", scales.get("input"))
-        cast_weight, weight_by_output = layer.kernels.quantise_both(weight, "weight", scales.get("weight"))
+        cast_x, x_by_token = layer.gemms.quantise_both(x, "input", scales.get("input"))
+        cast_weight, weight_by_output = layer.gemms.quantise_both(weight, "weight", scales.get("weight"))
         amaxes = (_amax(cast_x, x), _amax(cast_weight, weight)) if layer.delayed is not None else ()
         ctx.save_for_backward(
             x_by_token.data, x_by_token.descale, weight_by_output.data, weight_by_output.descale, *amaxes
         )
         ctx.layer, ctx.gradient_scale = layer, scales.get("gradient")
-        return _as(x.dtype, layer.kernels.multiply(cast_x, cast_weight, "fprop"))
+        return _as(x.dtype, layer.gemms.multiply(cast_x, cast_weight, "fprop"))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         layer: Linear = ctx.layer
         x_data, x_descale, weight_data, weight_descale, *amaxes = ctx.saved_tensors
-        cast_dy, dy_by_token = layer.kernels.quantise_both(dy, "gradient", ctx.gradient_scale)
+        cast_dy, dy_by_token = layer.gemms.quantise_both(dy, "gradient", ctx.gradient_scale)
         dx = dweight = None
         if ctx.needs_input_grad[0]:
-            dx = layer.kernels.multiply(cast_dy, Quantised(weight_data, weight_descale), "dgrad")
+            dx = layer.gemms.multiply(cast_dy, Quantised(weight_data, weight_descale), "dgrad")
         if ctx.needs_input_grad[1]:
-            dweight = layer.kernels.multiply(dy_by_token, Quantised(x_data, x_descale), "wgrad")
+            dweight = layer.gemms.multiply(dy_by_token, Quantised(x_data, x_descale), "wgrad")
         if layer.delayed is not None:
             layer.delayed.push(torch.stack([*amaxes, _amax(cast_dy, dy)]))
         return dx, dweight, None, None

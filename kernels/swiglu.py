@@ -42,6 +42,7 @@ def _fuses(rows: Tensor, gate_up: Linear, down: Linear) -> bool:
     return (
         isinstance(down.kernels, Native)
         and gate_up.kernels is down.kernels
+        and recipe.uniform
         and recipe.block("input") == (1, casts.SIDE)
         and gate_up.out_features == 2 * down.in_features
         and down.in_features % casts.SIDE == 0

@@ -10,3 +10,6 @@ blockwise:
   history: 0
   margin: 0
   fast_fprop: false
+  fprop: fp8
+  dgrad: fp8
+  wgrad: fp8

@@ -10,3 +10,6 @@ delayed:
   history: 1024
   margin: 0
   fast_fprop: true
+  fprop: fp8
+  dgrad: fp8
+  wgrad: fp8

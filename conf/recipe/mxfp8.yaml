@@ -10,3 +10,6 @@ mxfp8:
   history: 0
   margin: 0
   fast_fprop: false
+  fprop: fp8
+  dgrad: fp8
+  wgrad: fp8

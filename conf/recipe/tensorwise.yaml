@@ -10,3 +10,6 @@ tensorwise:
   history: 0
   margin: 0
   fast_fprop: true
+  fprop: fp8
+  dgrad: fp8
+  wgrad: fp8

@@ -15,7 +15,7 @@ from fp8gate.kernels.gemm import block_scaled_mm, promotion_interval
 from fp8gate.kernels.grouped import Experts, stacked_weights
 from fp8gate.kernels.linear import Linear
 from fp8gate.kernels.quantise import Quantised
-from fp8gate.kernels.recipes import WHOLE, Recipe
+from fp8gate.kernels.recipes import OPERAND_FIELDS, WHOLE, Cast, Recipe
 
 BLOCK = 128
 
@@ -30,6 +30,9 @@ class Native(Emulated):
         blocks = (recipe.block_rows, recipe.weight_block_rows, recipe.block_k)
         if recipe.forward_format == "e5m2":
             raise Unsupported(f"backend native cannot run {recipe.name}: its GEMMs take E5M2 for gradients only")
+        offered = (None, Cast(format="bf16"), *[Cast(block_rows=WHOLE)] * (blocks == (1, 1, WHOLE)))
+        if other := [key for key in OPERAND_FIELDS if getattr(recipe, key) not in offered]:
+            raise Unsupported(f"backend native has no GEMM for the {other[0]} of {recipe.name}; use backend=emulated")
         if blocks in ((1, BLOCK, BLOCK), (1, 1, BLOCK)):
             if torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
                 raise Unsupported(f"backend native runs {recipe.name} on Hopper only; use backend=te or emulated")
@@ -73,7 +76,9 @@ class Native(Emulated):
         if self.recipe.per_tensor and torch.compiler.is_compiling():
             descales = a.descale.view(()), b.descale.view(())
         elif not self.recipe.per_tensor:
-            descales = a.descale.reshape(-1).view(-1, 1), b.descale.reshape(-1).view(1, -1)
+            # An operand with one scale for the tensor has it repeated for each row.
+            rows, columns = (each.descale.reshape(-1).expand(len(each.data)).contiguous() for each in (a, b))
+            descales = rows.view(-1, 1), columns.view(1, -1)
         fast = self.recipe.fast_accumulation(gemm)
         return torch._scaled_mm(
             _k_major(a.data), _k_major(b.data).t(), *descales, out_dtype=torch.bfloat16, use_fast_accum=fast

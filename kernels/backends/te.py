@@ -4,13 +4,14 @@ import functools
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8gate.kernels.backends.base import Backend, DelayedState, Unsupported, require_fp8_hardware, require_match
+from fp8gate.kernels.backends.te_backward import OVERRIDES, save_weight_in_bf16
 from fp8gate.kernels.backends.te_experts import Expert, FirstExpert, grouped_experts
 from fp8gate.kernels.formats import decode_e8m0, format_named
 from fp8gate.kernels.grouped import Experts
@@ -70,6 +71,8 @@ class TransformerEngine(Backend):
         layer.weight = master.weight
         if master.bias is not None:
             layer.bias = master.bias
+        if self.recipe.dgrad == "bf16":
+            save_weight_in_bf16(layer)
         return layer
 
     def experts(self, masters: Experts) -> Experts:
@@ -128,6 +131,9 @@ def _nearest(recipe: Recipe) -> Recipe:
         nearest = RECIPES["mxfp8"]
     else:
         nearest = RECIPES["blockwise" if recipe.block_k else "tensorwise"]
+    if not recipe.history:
+        backward = recipe.wgrad if recipe.dgrad == "fp8" else recipe.dgrad
+        nearest = replace(nearest, dgrad=backward, wgrad=backward)
     return replace(nearest, flavour=recipe.flavour, gradient_format=recipe.gradient_format)
 
 
@@ -135,7 +141,18 @@ def _translate(recipe: Recipe) -> Any:
     from transformer_engine.common import recipe as te
 
     formats = te.Format.HYBRID if recipe.gradient_format == "e5m2" else te.Format.E4M3
-    if recipe.history:
-        return te.DelayedScaling(fp8_format=formats, amax_history_len=recipe.history, margin=recipe.margin)
-    kind = {"tensorwise": te.Float8CurrentScaling, "blockwise": te.Float8BlockScaling, "mxfp8": te.MXFP8BlockScaling}
-    return kind[recipe.name](fp8_format=formats)
+    kinds = {"tensorwise": te.Float8CurrentScaling, "blockwise": te.Float8BlockScaling, "mxfp8": te.MXFP8BlockScaling}
+    kind = te.DelayedScaling if recipe.history else kinds[recipe.name]
+    known = {field.name for field in fields(kind)}
+    if OVERRIDES[recipe.wgrad] and "backward_override" not in known:
+        raise Unsupported("backend te needs Transformer Engine 2.15 or later for a backward pass in BF16")
+    # The last three would otherwise follow environment variables, and depart from the recipe that is declared.
+    settings = {
+        "fp8_format": formats,
+        "amax_history_len": recipe.history,
+        "margin": recipe.margin,
+        "backward_override": OVERRIDES[recipe.wgrad],
+        "use_power_2_scales": False,
+        "use_f32_scales": False,
+    }
+    return kind(**{key: value for key, value in settings.items() if key in known})

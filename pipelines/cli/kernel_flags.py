@@ -3,11 +3,21 @@
 import argparse
 import contextlib
 from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fp8gate.kernels.recipes import FLAVOURS, GEMMS, RECIPES, SCALE_RULES, Recipe, recipe_named
+from fp8gate.kernels.recipes import (
+    FLAVOURS,
+    GEMMS,
+    NAMED,
+    OPERAND_FIELDS,
+    PRECISIONS,
+    RECIPES,
+    SCALE_RULES,
+    Cast,
+    recipe_named,
+)
 from fp8gate.pipelines.runtime import terminal
 from fp8gate.pipelines.runtime.home import home, make_home
 from fp8gate.validation.errors import CannotJudge
@@ -35,8 +45,10 @@ FIELD_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_declarations(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--recipe", required=True, choices=RECIPES, help="the recipe that the code implements")
+def add_declarations(parser: argparse.ArgumentParser, *, per_gemm: bool = False) -> None:
+    """Only a whole layer can be held to a recipe that treats its GEMMs differently."""
+    names = NAMED if per_gemm else RECIPES
+    parser.add_argument("--recipe", required=True, choices=names, help="the recipe that the code implements")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     parser.add_argument(
         "--accumulator",
@@ -52,9 +64,24 @@ def add_declarations(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--multiple", type=int, default=1, metavar="N", help="try only sides that divide by N")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the test data (default: 0)")
     group = parser.add_argument_group("recipe fields, where the code differs from the named recipe")
-    for field in fields(Recipe):
-        if field.name != "name":
-            group.add_argument(f"--{field.name.replace('_', '-')}", **FIELD_FLAGS[field.name])
+    for field, options in FIELD_FLAGS.items():
+        group.add_argument(f"--{field.replace('_', '-')}", **options)
+    for gemm in GEMMS if per_gemm else ():
+        choices = PRECISIONS[:2] if gemm == "fprop" else PRECISIONS
+        group.add_argument(f"--{gemm}", choices=choices, help="what this GEMM multiplies")
+    for field in OPERAND_FIELDS if per_gemm else ():
+        text = "this operand's own format, block_rows, block_k or scale_rule"
+        group.add_argument(f"--{field.replace('_', '-')}", type=_cast, metavar="KEY=VALUE,...", help=text)
+
+
+def _cast(text: str) -> Cast:
+    try:
+        pairs = dict(part.split("=") for part in text.split(","))
+        fields: dict[str, Any] = {key: int(value) if "block" in key else value for key, value in pairs.items()}
+        return Cast(**fields)
+    except (TypeError, ValueError) as error:
+        cure = "name format, block_rows, block_k or scale_rule, as in format=e5m2,block_rows=0"
+        raise argparse.ArgumentTypeError(f"cannot read {text!r}; {cure}") from error
 
 
 def declared_by(args: argparse.Namespace) -> "Subject":
@@ -71,7 +98,8 @@ def declared_by(args: argparse.Namespace) -> "Subject":
     if model == "fp32" and args.promote_every is not None:
         raise CannotJudge("--promote-every describes tensor cores: name them too, as in --accumulator hopper")
     interval = CUBLAS_PROMOTION if args.promote_every is None else args.promote_every
-    changes = {key: value for key in FIELD_FLAGS if (value := getattr(args, key)) is not None}
+    keys = (*FIELD_FLAGS, *GEMMS, *OPERAND_FIELDS)
+    changes = {key: value for key in keys if (value := getattr(args, key, None)) is not None}
     try:
         recipe = recipe_named(args.recipe, **changes)
         promoted = Accumulation(model, interval or None) if model != "fp32" else Accumulation()

@@ -36,7 +36,7 @@ def errors_of(backends: Mapping[str, "Backend"]) -> list[GemmErrors]:
 
     users: dict[Accumulation, list[str]] = defaultdict(list)
     for name, backend in backends.items():
-        for gemm in GEMMS:
+        for gemm in filter(backend.recipe.in_fp8, GEMMS):
             on_hopper = Accumulation("hopper", None if backend.recipe.fast_accumulation(gemm) else CUBLAS_PROMOTION)
             users[on_hopper if backend.emulated else backend.accumulation(gemm)].append(f"{name} {gemm}")
     modelled = {each: GemmErrors(str(each), tuple(names), {}) for each, names in users.items()}

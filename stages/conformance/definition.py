@@ -137,6 +137,21 @@ def cast(x: Tensor, recipe: Recipe, role: str, scale: float | None = None) -> Qu
     return Quantised(codes.view(FORMATS[name].dtype), torch.from_numpy(np.ascontiguousarray(np.float32(1) / grid)))
 
 
+@np.errstate(all="ignore")
+def operand(x: Tensor, recipe: Recipe, gemm: str, role: str, scale: float | None = None) -> Quantised:
+    """What `gemm` multiplies in the place of `x[rows, K]`: FP8 codes, or BF16 values if it does not run in FP8."""
+    reused = recipe.reuses_fprop(gemm, role)
+    values = x.detach().float().cpu()
+    if own := recipe.cast("fprop" if reused else gemm, role):
+        codes = cast(x.T if reused else x, own, role, scale)
+        if recipe.in_fp8(gemm):
+            return codes
+        unscaled = code_values(own.format(role))[codes.data.view(torch.uint8).numpy()]
+        values = torch.from_numpy(unscaled * spread(codes.descale.numpy(), own.block(role), unscaled.shape))
+        values = values.T if reused else values
+    return Quantised(values.bfloat16(), torch.ones(1, 1))
+
+
 def near_ties(x: Tensor, recipe: Recipe, role: str, scale: float | None = None) -> Tensor:
     """Elements whose code depends on the last bits of a scale that is not a power of two."""
     name = recipe.format(role)

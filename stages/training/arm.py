@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 
 import torch
 from torch import Tensor
@@ -72,7 +73,7 @@ def train_arm(
     manifest: Manifest = {
         "backend": backend.label if backend else None,
         "emulated": backend.emulated if backend else None,
-        "recipe": vars(backend.recipe) if backend else None,
+        "recipe": asdict(backend.recipe) if backend else None,
         "steps_done": trainer.steps_done,
         "bf16_steps": train.bf16_steps if backend else trainer.steps_done,
         "tokens": trainer.steps_done * trainer.workload.tokens_per_step,

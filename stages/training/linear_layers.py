@@ -7,6 +7,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from fp8gate.conf.schema import LayersConfig
 from fp8gate.kernels.grouped import Experts
+from fp8gate.stages.training.blocks import at_the_ends, block_names, is_within
 
 FUSED = ("LayerNormLinear", "LayerNormMLP", "GroupedLinear")
 """Transformer Engine's modules whose GEMM operands never pass a module's boundary."""
@@ -24,6 +25,7 @@ class Layout:
         """Linear layers that a stand-in would change, with the reason."""
         self.experts: dict[str, list[str]] = {}
         """Plain layers that share one grouped GEMM, by their group's name."""
+        self.blocks = block_names(model)
         self.uses_transformer_engine = False
         for name, module in model.named_modules():
             from_te = {cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("transformer_engine.")}
@@ -60,6 +62,7 @@ class Layout:
 
         A pattern that matches a group of experts, or any one of them, applies to them all.
         """
+        ends = at_the_ends(self.blocks, layers.first_blocks_in_bf16, layers.last_blocks_in_bf16)
 
         def any_of(patterns: tuple[str, ...], names: list[str]) -> bool:
             return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
@@ -72,7 +75,7 @@ class Layout:
             as_groups |= dict.fromkeys(members, wanted([group, *members]))
 
         def matches(name: str) -> bool:
-            return as_groups[name] if name in as_groups else wanted([name])
+            return (as_groups[name] if name in as_groups else wanted([name])) and not is_within(name, ends)
 
         selected, left_out = [], {name: why for name, why in self.foreign.items() if matches(name)}
         left_out |= dict.fromkeys(self.fused, "a fused module, in FP8 but not probed")

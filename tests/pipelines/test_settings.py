@@ -1,13 +1,13 @@
 import pytest
 
-from fp8gate.kernels.recipes import RECIPES
+from fp8gate.kernels.recipes import NAMED
 from fp8gate.pipelines.cli import main
 from fp8gate.pipelines.settings import load_config, load_policy, options
 from fp8gate.validation.errors import CannotJudge
 
 
 def test_the_yaml_recipes_are_the_librarys():
-    assert load_config().recipe == RECIPES
+    assert load_config().recipe == NAMED
 
 
 def test_the_flavour_reaches_every_recipe():

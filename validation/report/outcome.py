@@ -172,7 +172,9 @@ class Outcome:
             yield f"FP8 hardware, for {', '.join(emulated)}: emulation tests neither its kernels nor its speed."
         if SERVING in self.facts.stages:
             yield "A server's own kernels: the serving stage casts exactly, and sums in FP32."
-        if excluded := self.facts.config.get("layers", {}).get("exclude"):
+        layers = self.facts.config.get("layers", {})
+        ends = [f"the {end} {n} blocks" for end in ("first", "last") if (n := layers.get(f"{end}_blocks_in_bf16"))]
+        if excluded := [*layers.get("exclude", ()), *ends]:
             yield f"Layers that stay in BF16: {', '.join(excluded)}."
         for each in self.report.findings:
             if each.status is Status.SKIPPED:

@@ -74,13 +74,15 @@ def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: 
     finite = all(amax(each).isfinite() for each in tensors.values())
     casts: dict[tuple[str, bool], Quantised] = {}
 
-    def operand(role: str, by_rows: bool) -> Quantised:
+    def operand(gemm: str, role: str, by_rows: bool) -> Quantised:
+        x, scale = tensors[role].T if by_rows else tensors[role], scales[ROLES.index(role)]
+        if not subject.recipe.uniform:
+            return definition.operand(x, subject.recipe, gemm, role, scale)
         if (role, by_rows) not in casts:
             rows, k = subject.recipe.block(role)
             if by_rows and rows == k:
-                return operand(role, False).transposed()
-            x = tensors[role].T if by_rows else tensors[role]
-            casts[role, by_rows] = definition.cast(x, subject.recipe, role, scales[ROLES.index(role)])
+                return operand(gemm, role, False).transposed()
+            casts[role, by_rows] = definition.cast(x, subject.recipe, role, scale)
         return casts[role, by_rows]
 
     for gemm, result in run.results.items():
@@ -92,7 +94,7 @@ def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: 
             stale = Outcome(check, case.name, Status.FAIL, f"{title}: not zero, though there was nothing to sum")
             outcomes.append(stale if result.count_nonzero() else Outcome(check, case.name))
         elif finite:
-            left, right = (operand(*each) for each in OPERANDS[gemm])
+            left, right = (operand(gemm, *each) for each in OPERANDS[gemm])
             agreement = measure(result, left, right, subject.accumulations[gemm])
             outcomes.append(of_agreement(check, case.name, agreement, title))
         else:

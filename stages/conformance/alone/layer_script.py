@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from fp8gate.kernels.recipes import ROLES, Recipe
+from fp8gate.kernels.recipes import ROLES, USES, Recipe
 from fp8gate.stages.conformance import definition
 
 ACTIONS = {
@@ -102,7 +103,7 @@ def settled(case: LayerCase, recipe: Recipe) -> LayerCase:
     Layers differ in the last bit of a scale, as `x / descale` differs from `x * scale`, and that moves a value
     across a tie. Ties are tested where the scale is a power of two.
     """
-    if recipe.scale_rule != "exact":
+    if recipe.scale_rule != "exact" and recipe.uniform:
         return case
     history, steps = History(recipe), []
     for step in case.steps:
@@ -118,7 +119,8 @@ def settled(case: LayerCase, recipe: Recipe) -> LayerCase:
 def off_ties(x: Tensor, recipe: Recipe, role: str, scale: float | None) -> Tensor:
     if x.numel() == 0 or not x.isfinite().all():
         return x
-    near = definition.near_ties(x, recipe, role, scale)
-    if not recipe.per_tensor:
-        near |= definition.near_ties(x.T, recipe, role).T
+    along, across = (recipe.cast(gemm, role) for gemm in USES[role])
+    near = definition.near_ties(x, along, role, scale) if along else x.new_zeros(x.shape, dtype=torch.bool)
+    if across and not (across == along and across.per_tensor):
+        near |= definition.near_ties(x.T, across, role, scale).T
     return x.masked_fill(near, 0.0)

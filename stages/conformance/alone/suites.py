@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8gate.kernels.backends import Backend
-from fp8gate.kernels.recipes import FLAVOURS, ROLES, SCALE_RULES, Recipe
+from fp8gate.kernels.recipes import FLAVOURS, PRECISIONS, ROLES, SCALE_RULES, Recipe
 from fp8gate.stages.conformance import definition
 from fp8gate.stages.conformance.alone import cast_check, gemm_check, layer_cases, layer_check
 from fp8gate.stages.conformance.alone.cast_cases import CastCase, cast_cases
@@ -173,3 +173,6 @@ def _neighbours(recipe: Recipe) -> Iterator[tuple[str, object, Recipe]]:
         for value in values:
             if value != getattr(recipe, field):
                 yield field, value, replace(recipe, **{field: value})
+    for gemm in ("wgrad", "dgrad") if recipe.uniform else ():
+        for value in PRECISIONS[1:]:
+            yield gemm, value, replace(recipe, **dict[str, Any]({gemm: value}))

@@ -3,7 +3,7 @@
 import pytest
 
 from fp8gate.kernels.backends import open_backend
-from fp8gate.kernels.recipes import RECIPES
+from fp8gate.kernels.recipes import RECIPES, recipe_named
 from fp8gate.stages.conformance.alone.suites import check_backend
 
 pytestmark = pytest.mark.gpu
@@ -26,4 +26,25 @@ def test_every_backend_conforms(name, recipe):
         backend.close()
     for each in findings:
         print(name, recipe, each.status, each.check, each.message, each.details)
+    assert [each.message for each in findings if each.status not in ("pass", "warn")] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("torchao", recipe_named("rowwise_with_gw_hp")),
+        ("native", recipe_named("rowwise_with_gw_hp")),
+        ("native", recipe_named("blockwise", wgrad="bf16")),
+        ("te", recipe_named("tensorwise", dgrad="bf16", wgrad="bf16")),
+        ("te", recipe_named("blockwise", dgrad="dequantised", wgrad="dequantised")),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_every_backend_conforms_with_wgrad_in_bf16(name, recipe):
+    pytest.importorskip(LIBRARIES.get(name, "torch"))
+    backend = open_backend(name, recipe, "cuda")
+    try:
+        findings = check_backend(backend)
+    finally:
+        backend.close()
     assert [each.message for each in findings if each.status not in ("pass", "warn")] == []

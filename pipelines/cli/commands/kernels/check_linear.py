@@ -8,7 +8,7 @@ from fp8gate.validation.findings import Report
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="MODULE:CLASS", help="built as cls(in_features, out_features, bias=False)")
-    add_declarations(parser)
+    add_declarations(parser, per_gemm=True)
 
 
 def run(args: argparse.Namespace) -> Report:

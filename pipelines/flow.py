@@ -32,6 +32,7 @@ def validate(
     repo: str = ".",
     commit: str | None = None,
     once: bool = False,
+    no_evidence: bool = False,
 ) -> State[Any]:
     """Judge FP8 against BF16. The flow's state is the verdict, and only a pass is completed.
 
@@ -41,8 +42,11 @@ def validate(
         repo: The folder with the code to judge.
         commit: Judge this commit in a temporary checkout, and not the working tree. This runs its code.
         once: Repeat the verdict that this tree already has under these settings, if it has one.
+        no_evidence: Only try it. The flow shares the cache and is shown in MLflow, but the gate never counts it.
     """
-    return state_of(lambda: judge(Arguments.of(overrides or (), config, repo, commit, once)))
+    return state_of(
+        lambda: judge(replace(Arguments.of(overrides or (), config, repo, commit, once), no_evidence=no_evidence))
+    )
 
 
 def judge(arguments: Arguments, run_name: str | None = None) -> Report:
@@ -55,7 +59,7 @@ def judge(arguments: Arguments, run_name: str | None = None) -> Report:
         meter.say(introduction(target, preparation.setup, evidence))
         report = _earlier_verdict(preparation, evidence, stack) if arguments.once else None
         if report is None:
-            session = stack.enter_context(_tracked_session(preparation, evidence))
+            session = stack.enter_context(_tracked_session(preparation, evidence, arguments.no_evidence))
             stages = [name for name in ALL_STAGES if name in session.config.stages]
             session.expect(each for name in stages for each in open_stage(name).expected(session))
             for name in stages:
@@ -105,18 +109,18 @@ def _earlier_verdict(preparation: Preparation, evidence: Evidence, stack: ExitSt
 
 
 @contextmanager
-def _tracked_session(preparation: Preparation, evidence: Evidence) -> Iterator[Session]:
+def _tracked_session(preparation: Preparation, evidence: Evidence, no_evidence: bool) -> Iterator[Session]:
     """With a new MLflow run, and with the seeds of earlier flows on the same code."""
     config = preparation.target.config
     open_client()
-    if CONVERGENCE in config.stages and (pool := earlier_flows.pool_for(evidence)):
+    if CONVERGENCE in config.stages and not no_evidence and (pool := earlier_flows.pool_for(evidence)):
         config = earlier_flows.pooled(config, pool)
         evidence = replace(evidence, seeds=list(pool.seeds), looks=list(pool.looks), pairs=pool.looks[0])
         preparation.meter.say(
             f"Pooled with {pool.earlier_seeds} seeds of earlier flows on the same code: looking at "
             f"{', '.join(map(str, pool.looks))} pairs, under bounds for {config.parity.all_looks} looks in all"
         )
-    tracker = Tracker(evidence, asdict(config))
+    tracker = Tracker(evidence, asdict(config), counts=not no_evidence)
     try:
         yield Session(preparation, config, tracker.run_id, tracker)
     except BaseException:

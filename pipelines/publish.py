@@ -14,7 +14,15 @@ from fp8gate.pipelines.prefect_records import attach, log_findings
 from fp8gate.pipelines.reuse import fingerprints, kept_results
 from fp8gate.pipelines.session import Session
 from fp8gate.pipelines.tasks import UNCACHED
-from fp8gate.pipelines.tracking import earlier_flows, earlier_speed, flow_evidence, history
+from fp8gate.pipelines.tracking import (
+    earlier_flows,
+    earlier_quality,
+    earlier_speed,
+    flow_evidence,
+    history,
+    results_table,
+    run_page,
+)
 from fp8gate.pipelines.tracking.tracker import Tracker, patiently
 from fp8gate.validation.atomic_files import write_text
 from fp8gate.validation.credentials import redact, redacted
@@ -23,6 +31,7 @@ from fp8gate.validation.findings import Finding, Report
 from fp8gate.validation.report import GemmErrors, Outcome, PastFlow, render_html, render_junit, render_markdown
 from fp8gate.validation.report.flow_facts import ArmEntry, FlowFacts
 from fp8gate.validation.report.layers import layer_errors
+from fp8gate.validation.rules.change import error_ranges
 
 
 def conclude(session: Session) -> Report:
@@ -54,12 +63,14 @@ def _as_task(session: Session, title: str, action: Callable[[], None]) -> None:
 
 
 def _compare_with_history(session: Session, tracker: Tracker) -> None:
-    """The approved baseline, and the speed at an earlier commit."""
+    """The approved baseline, and the speed, gap and layers' errors at an earlier commit."""
     report, directory = session.report, session.preparation.target.directory
 
     def judge() -> list[Finding]:
         slowdowns = earlier_speed.judge(tracker.evidence, report.findings, session.config.throughput, directory)
-        return earlier_flows.judge_baseline(tracker.evidence, tracker.run_id, directory) + slowdowns
+        changes = earlier_quality.judge(tracker.evidence, report.findings, session.usual_arms, directory)
+        approvable = tracker.run_id if tracker.counts else "RUN_ID"
+        return earlier_flows.judge_baseline(tracker.evidence, approvable, directory) + slowdowns + changes
 
     with session.noting_errors("comparing with earlier flows"):
         report.findings.extend(found := patiently(judge, session.say))
@@ -88,6 +99,7 @@ def _facts(session: Session, tracker: Tracker) -> FlowFacts:
         config_file=target.file,
         model=tracker.evidence.model,
         mlflow_run=tracker.run_id,
+        no_evidence=not tracker.counts,
         config=asdict(session.config),
         setup=asdict(setup),
         arms=[
@@ -98,6 +110,7 @@ def _facts(session: Session, tracker: Tracker) -> FlowFacts:
         reused=sorted(session.reused_jobs),
         workload=tracker.evidence.workload,
         layer_errors=layer_errors(session.usual_arms),
+        error_ranges=error_ranges(session.usual_arms),
     )
 
 
@@ -118,7 +131,7 @@ def publish(report: Report, session: Session, tracker: Tracker) -> Path:
     trend: Sequence[PastFlow] = ()
     gemm_errors: Sequence[GemmErrors] = ()
     with attempt("read the earlier flows"):
-        trend = history.trend(tracker.run_id)
+        trend = history.trend(tracker.run_id) if tracker.counts else ()
     with attempt("model the GEMM errors"):
         gemm_errors = _gemm_errors(session)
     outcome = Outcome(report, session.usual_arms, trend, gemm_errors)
@@ -133,6 +146,10 @@ def publish(report: Report, session: Session, tracker: Tracker) -> Path:
             write_text(folder / name, render())
     with attempt("log the reports"):
         tracker.log_files(folder)
+    with attempt("describe the flow in MLflow"):
+        run_page.describe(tracker, outcome)
+    with attempt("add the flow to MLflow's table of results"):
+        results_table.add(tracker, outcome)
     with attempt("attach the summary to the Prefect flow run"):
         attach(outcome)
     return folder

@@ -21,6 +21,7 @@ class Arguments:
     repo: Path = Path()
     commit: str | None = None
     once: bool = False
+    no_evidence: bool = False
 
     def __post_init__(self) -> None:
         if wrong := [each for each in self.overrides if each.startswith("-")]:
@@ -53,7 +54,7 @@ class Arguments:
             "--commit": self.commit,
         }
         flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
-        return ["run", *self.overrides, *flags, *["--once"] * self.once]
+        return ["run", *self.overrides, *flags, *["--once"] * self.once, *["--no-evidence"] * self.no_evidence]
 
 
 @dataclass(frozen=True, kw_only=True)

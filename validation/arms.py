@@ -77,6 +77,8 @@ class Manifest(TypedDict, total=False):
     fp8_share: float
     seconds: float
     probe_seconds: float
+    clock: list[tuple[int, float]]
+    """When some of the steps ended, in seconds since 1970."""
     devices: int
     # A long arm's:
     resumed_at: list[int]

@@ -1,6 +1,7 @@
 """In a worker: training one arm on the engine, and writing its folder."""
 
 import functools
+import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -48,6 +49,7 @@ def write_arm(
         if long and folder.is_dir():
             return
         with ArmWriter(folder, request) as writer:
+            clock = [(0, time.time())]
 
             def sink(step: int, metrics: Mapping[str, float]) -> None:
                 nonlocal done
@@ -57,7 +59,11 @@ def write_arm(
                 if TRAIN_LOSS in metrics and step > done:
                     advance(step - done)
                     done = step
+                    # Another trainer's metrics all arrive when it has ended.
+                    if engine.config.engine.built_in_loop and step >= clock[-1][0] + max(10, request.steps // 100):
+                        clock.append((step, time.time()))
 
             manifest, findings = engine.train(replace(job, folder=writer.draft), files, sink)
+            manifest["clock"] = [*(each for each in clock if each[0] < done), (done, time.time())]
             engine.require_unchanged(setup, files)
             writer.finish(manifest | {"inputs": inputs_of(request, engine.config, setup)}, findings)

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fp8gate.pipelines.target import Arguments
@@ -22,13 +23,14 @@ def run(
     repo: Path | str = ".",
     commit: str | None = None,
     once: bool = False,
+    no_evidence: bool = False,
 ) -> Report:
     """Run the flow as `fp8gate run` does, and return its report. What cannot be judged has the verdict `error`.
 
     It runs in a new process, so the caller's imports, environment and signal handlers stay as they are.
     """
     try:
-        return run_in_new_process(Arguments.of(overrides, config, repo, commit, once))
+        return run_in_new_process(replace(Arguments.of(overrides, config, repo, commit, once), no_evidence=no_evidence))
     except CannotJudge as error:
         return Report([], [str(error)])
 

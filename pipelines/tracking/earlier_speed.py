@@ -25,7 +25,8 @@ def judge(new: Evidence, findings: Iterable[Finding], settings: ThroughputConfig
     now = {each.subject: timing for each in speeds if (timing := _timing(each.details.get))}
     if settings.most_slowdown is None or not now:
         return []
-    flows, found = _comparable(new, settings.since, directory), []
+    flows = [each for each in of_ancestors(new, settings.since, directory) if each.evidence.hardware == new.hardware]
+    found = []
     for recipe in (name for name in new.backends if name in now):
         emulated = recipe in new.emulated
         for flow in flows:
@@ -49,8 +50,8 @@ def judge(new: Evidence, findings: Iterable[Finding], settings: ThroughputConfig
     return found
 
 
-def _comparable(new: Evidence, since: str | None, directory: Path) -> list[Recorded]:
-    """Finished flows of clean trees, the nearest commit's newest first."""
+def of_ancestors(new: Evidence, since: str | None, directory: Path) -> list[Recorded]:
+    """Finished flows of clean trees and the same workload, the nearest commit's newest first."""
     earlier: list[str | None] = []
     if since:
         earlier = [git.resolve(directory, since).commit]
@@ -58,7 +59,7 @@ def _comparable(new: Evidence, since: str | None, directory: Path) -> list[Recor
         earlier = [*([new.commit] if new.dirty else []), *git.ancestors(directory, new.commit, ANCESTORS)]
     distance = {commit: index for index, commit in enumerate(earlier)}
     flows = history.flows({WORKLOAD_TAG: new.workload, "fp8gate.dirty": "false", VERDICT_TAG: None}) if earlier else ()
-    alike = (each for each in flows if each.evidence.hardware == new.hardware and not each.deleted)
+    alike = (each for each in flows if not each.deleted)
     kept = (each for each in alike if each.evidence.commit in distance and each.evidence.is_for(new.folder))
     return sorted(kept, key=lambda each: distance[each.evidence.commit])
 

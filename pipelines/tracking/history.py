@@ -104,7 +104,7 @@ def read_flow(run_id: str) -> Recorded:
     with reaching_mlflow():
         run = open_client().get_run(run_id)
         if EVIDENCE_TAG not in run.data.tags or not (recorded := _recorded(run)).evidence.verdict:
-            raise CannotJudge(f"MLflow run {run_id} is not a finished flow; name a parent run that has a verdict")
+            raise CannotJudge(f"MLflow run {run_id} is not a finished flow; name a parent run that holds evidence")
     return recorded
 
 

@@ -9,17 +9,18 @@ import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 from filelock import FileLock
 
 from fp8gate.pipelines.runtime.home import first_start, home, make_home, switch_off_telemetry
 from fp8gate.pipelines.tracking import long_tags, outbox
-from fp8gate.validation.arms import BASELINE, Arm, Request
+from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, TRAIN_LOSS, Arm, Request
 from fp8gate.validation.atomic_files import strict
 from fp8gate.validation.credentials import redact, redacted
 from fp8gate.validation.errors import CannotJudge
@@ -31,15 +32,24 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 EXPERIMENT = "fp8gate"
+"""Unless `FP8GATE_EXPERIMENT` names another."""
 FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 """Tells MLflow's pages that the experiment holds training runs and not traces."""
+SOURCE = {"mlflow.source.name": "fp8gate run", "mlflow.source.type": "LOCAL"}
+"""A run's page shows its commit only beside a source."""
 EVIDENCE_TAG = "fp8gate.evidence"
 TREE_TAG = "fp8gate.tree"
 VERDICT_TAG = "fp8gate.verdict"
 WORKLOAD_TAG = "fp8gate.workload"
 TRIAL_TAG = "fp8gate.trial"
+NO_EVIDENCE_TAG = "fp8gate.no_evidence"
+"""Holds the verdict of a flow that was only tried. It has none of the tags above, by which flows are found."""
+SHOWN_FIRST = {TRAIN_LOSS: "curves/train_loss", HELD_OUT_LOSS: "curves/held_out_loss"}
+"""Second names for the losses. MLflow sorts its charts by name, which puts `train/` after every layer's."""
 PARAMETER_LENGTH = 6000
 """MLflow's limit. The config artifact holds the whole value."""
+NOT_PARAMETERS = ("inputs", "request", "rows", "clock")
+"""Of an arm's manifest."""
 RETRY_SECONDS = (5, 20, 60)
 """The waits before a flow's results are sent again. MLflow's own client retries for half a minute each time."""
 OUTAGES = {"ConnectionError", "Timeout", "RetryError", "OperationalError", "InterfaceError"}
@@ -48,6 +58,8 @@ _REFUSED_IN_KEYS = re.compile(r"[^\w\-./ ]|\.(?=/|$)|(?<![^/])\.", re.ASCII)
 
 T = TypeVar("T")
 Point = tuple[str, int, float]
+Clock = Sequence[tuple[int, float]]
+"""When some steps ended, in seconds since 1970."""
 
 
 class StoreAway(CannotJudge):
@@ -95,7 +107,8 @@ def patiently(action: Callable[[], T], say: Callable[[str], None]) -> T:
 
 def experiment_name() -> str:
     """Databricks takes only a path in its workspace."""
-    return f"/Shared/{EXPERIMENT}" if tracking_uri().startswith("databricks") else EXPERIMENT
+    name = os.environ.get("FP8GATE_EXPERIMENT") or EXPERIMENT
+    return f"/Shared/{name}" if tracking_uri().startswith("databricks") and not name.startswith("/") else name
 
 
 def reading_client() -> "MlflowClient":
@@ -110,16 +123,21 @@ def open_client() -> "MlflowClient":
     database, own = make_home() / "mlflow.db", not os.environ.get("MLFLOW_TRACKING_URI")
     with reaching_mlflow(), first_start(database) if own else FileLock(database.with_suffix(".lock")):
         client = client_class(tracking_uri())
-        if client.get_experiment_by_name(name) is None:
-            # A server keeps artifacts itself. With a bare database they would land in the working directory.
-            on_server = tracking_uri().startswith(("http", "databricks"))
-            try:
-                client.create_experiment(name, None if on_server else (home() / "artifacts").as_uri(), FOR_TRAINING)
-            except Exception:
-                # A flow with another home may have made it first.
-                if client.get_experiment_by_name(name) is None:
-                    raise
+        make_experiment(client, name)
     return client
+
+
+def make_experiment(client: "MlflowClient", name: str) -> None:
+    """Unless it is there."""
+    if client.get_experiment_by_name(name) is None:
+        # A server keeps artifacts itself. With a bare database they would land in the working directory.
+        on_server = tracking_uri().startswith(("http", "databricks"))
+        try:
+            client.create_experiment(name, None if on_server else (home() / "artifacts").as_uri(), FOR_TRAINING)
+        except Exception:
+            # A flow with another home may have made it first.
+            if client.get_experiment_by_name(name) is None:
+                raise
 
 
 def _client_class() -> type["MlflowClient"]:
@@ -135,15 +153,15 @@ def _client_class() -> type["MlflowClient"]:
     return MlflowClient
 
 
-def experiment_id(client: "MlflowClient") -> str:
-    experiment = client.get_experiment_by_name(experiment_name())
+def experiment_id(client: "MlflowClient", name: str | None = None) -> str:
+    experiment = client.get_experiment_by_name(name or experiment_name())
     assert experiment
     return str(experiment.experiment_id)
 
 
-def experiment_to_write(client: "MlflowClient") -> str:
+def experiment_to_write(client: "MlflowClient", name: str | None = None) -> str:
     """Its ID. One that was deleted is not replaced, because the failures that it holds still stand."""
-    experiment = client.get_experiment(experiment_id(client))
+    experiment = client.get_experiment(experiment_id(client, name))
     if experiment.lifecycle_stage != "active":
         raise CannotJudge(
             f"the MLflow experiment {experiment.name} was deleted; restore it with "
@@ -164,16 +182,17 @@ def points_of(findings: Iterable[Finding], name: Callable[[Finding], str]) -> li
 
 
 def log_values(
-    client: "MlflowClient", run: str, points: Iterable[Point], parameters: Mapping[str, Any], stamp: int | None = None
+    client: "MlflowClient", run: str, points: Iterable[Point], parameters: Mapping[str, Any], clock: Clock = ()
 ) -> None:
-    """Metrics and parameters, under names that MLflow takes. `stamp` is in milliseconds since 1970."""
+    """Metrics and parameters, under names that MLflow takes. Without a clock, they are stamped with the present."""
     from mlflow.entities import Metric, Param
 
-    stamp = stamp or int(1000 * time.time())
+    points, (steps, times) = list(points), np.transpose(clock or [(0, time.time())])
+    stamps = 1000 * np.interp([step for _, step, _ in points], steps, times)
     # MLflow would read infinity back as the largest float.
     metrics = [
-        Metric(metric_key(name), value if math.isfinite(value) else math.nan, stamp, step)
-        for name, step, value in points
+        Metric(metric_key(name), value if math.isfinite(value) else math.nan, int(stamp), step)
+        for (name, step, value), stamp in zip(points, stamps, strict=True)
     ]
     flat = {metric_key(key): redact(str(value))[:PARAMETER_LENGTH] for key, value in flatten(parameters)}
     client.log_batch(run, metrics=metrics, params=[Param(key, value) for key, value in flat.items()])
@@ -197,17 +216,21 @@ class Tracker:
     Training goes on while MLflow is away, and `finish` sends what it missed.
     """
 
-    def __init__(self, evidence: Evidence, settings: Mapping[str, Any]) -> None:
-        self.client, self.evidence = open_client(), evidence
+    def __init__(self, evidence: Evidence, settings: Mapping[str, Any], *, counts: bool = True) -> None:
+        """Unless it `counts`, the flow is shown like any other, but leaves nothing that the gate reads."""
+        self.client, self.evidence, self.counts = open_client(), evidence, counts
         self._one_writer = threading.Lock()
         self._children: dict[Request, str] = {}
         self._last_sent: dict[Request, dict[str, int]] = defaultdict(dict)
         self._unsent: list[Arm] = []
         self._away = False
-        # With one timestamp, MLflow stores a point once however often it is sent.
-        self._started = int(1000 * time.time())
+        # MLflow stores a point once however often it is sent, if its timestamp stays the same.
+        self._started = time.time()
+        self._streamed: dict[Request, list[tuple[int, float]]] = defaultdict(list)
         self._name = f"{evidence.profile} {(evidence.commit or 'no-commit')[:10]}{' dirty' * evidence.dirty}"
+        self._name += "" if counts else " (no evidence)"
         self._tags = {"fp8gate.profile": evidence.profile, "fp8gate.dirty": str(evidence.dirty).lower()}
+        self._tags |= SOURCE
         self._tags |= {"mlflow.source.git.commit": evidence.commit} if evidence.commit else {}
         record = long_tags.split(EVIDENCE_TAG, as_tag(evidence.to_json()))
         keys = {TREE_TAG: evidence.tree, WORKLOAD_TAG: evidence.workload, TRIAL_TAG: evidence.trials.get(BASELINE)}
@@ -220,15 +243,19 @@ class Tracker:
                     self._conclude(run_id, failure, Verdict.FAIL)
         with reaching_mlflow():
             self.experiment = experiment_to_write(self.client)
-            self.run_id = self._create(self._name, tags)
+            self.run_id = self._create(self._name, tags if counts else {NO_EVIDENCE_TAG: "unfinished"})
             self._log(self.run_id, parameters={**settings, **described})
             self.client.log_dict(self.run_id, strict(redacted(settings)), "config.yaml")
 
     def log_rows(self, request: Request, rows: Iterable[tuple[int, Mapping[str, float]]]) -> None:
         """Metrics of an arm that is still training, by step."""
         with self._if_there() as there:
+            points = [(name, step, value) for step, row in rows for name, value in row.items()]
+            clock, last = self._streamed[request], max((step for _, step, _ in points), default=0)
+            if not clock or last > clock[-1][0]:
+                clock.append((last, time.time()))
             if there:
-                self._send(request, [(name, step, value) for step, row in rows for name, value in row.items()])
+                self._send(request, points, clock)
 
     def log_arm(self, arm: Arm) -> None:
         """Every arm has the same metric names, so MLflow's compare view overlays them."""
@@ -242,7 +269,7 @@ class Tracker:
         points = points_of(report.findings, lambda finding: f"{finding.subject}/{finding.stage}/{finding.check}")
         concluded = as_tag(self.evidence.concluded(report).to_json())
         with self._one_writer, reaching_mlflow():
-            if report.verdict is Verdict.FAIL:
+            if report.verdict is Verdict.FAIL and self.counts:
                 outbox.keep(self.run_id, concluded)
                 self._conclude(self.run_id, concluded, report.verdict)
             self._send_arms()
@@ -252,7 +279,10 @@ class Tracker:
             self.client.update_run(self.run_id, name=f"{report.verdict.upper()} {self._name}")
             self.client.set_terminated(self.run_id, "FAILED" if report.verdict is Verdict.ERROR else "FINISHED")
             self._stop_children()
-            self._conclude(self.run_id, concluded, report.verdict)
+            if self.counts:
+                self._conclude(self.run_id, concluded, report.verdict)
+            else:
+                set_tags(self.client, self.run_id, {NO_EVIDENCE_TAG: str(report.verdict)})
 
     def log_files(self, folder: Path) -> None:
         with reaching_mlflow():
@@ -281,22 +311,27 @@ class Tracker:
     def _send_arms(self) -> None:
         while self._unsent:
             arm = self._unsent[0]
-            described = {key: value for key, value in arm.manifest.items() if key not in ("inputs", "request", "rows")}
+            described = {key: value for key, value in arm.manifest.items() if key not in NOT_PARAMETERS}
             points = [
                 (name, int(step), float(value))
                 for name, curve in arm.curves.items()
                 for step, value in zip(curve.steps, curve.values, strict=True)
             ]
-            self._send(arm.request, points, asdict(arm.request) | described)
-            self.client.set_terminated(self._children[arm.request])
+            streamed = self._streamed[arm.request]
+            later = [each for each in _clock_of(arm) if not streamed or each[0] > streamed[-1][0]]
+            self._send(arm.request, points, clock := [*streamed, *later], asdict(arm.request) | described)
+            self.client.set_terminated(self._children[arm.request], end_time=int(1000 * clock[-1][1]))
             del self._unsent[0], self._children[arm.request], self._last_sent[arm.request]
 
-    def _send(self, request: Request, points: Iterable[Point], parameters: Mapping[str, Any] | None = None) -> None:
+    def _send(
+        self, request: Request, points: list[Point], clock: Clock, parameters: Mapping[str, Any] | None = None
+    ) -> None:
         if request not in self._children:
-            self._children[request] = self._create(str(request), {"mlflow.parentRunId": self.run_id})
+            self._children[request] = self._create(str(request), {"mlflow.parentRunId": self.run_id}, clock[0][1])
+        points = points + [(SHOWN_FIRST[name], step, value) for name, step, value in points if name in SHOWN_FIRST]
         last = self._last_sent[request]
         new = sorted((point for point in points if point[1] > last.get(point[0], -1)), key=lambda point: point[1])
-        self._log(self._children[request], new, parameters)
+        log_values(self.client, self._children[request], new, parameters or {}, clock)
         last.update(point[:2] for point in new)
 
     def _stop_children(self) -> None:
@@ -304,11 +339,20 @@ class Tracker:
         for run in list(self._children.values()):
             self.client.set_terminated(run, "KILLED")
 
-    def _create(self, name: str, tags: Mapping[str, str]) -> str:
-        return str(self.client.create_run(self.experiment, tags=self._tags | dict(tags), run_name=name).info.run_id)
+    def _create(self, name: str, tags: Mapping[str, str], started: float | None = None) -> str:
+        stamp = int(1000 * (started or time.time()))
+        return str(self.client.create_run(self.experiment, stamp, self._tags | dict(tags), name).info.run_id)
 
     def _log(self, run: str, points: Iterable[Point] = (), parameters: Mapping[str, Any] | None = None) -> None:
-        log_values(self.client, run, points, parameters or {}, self._started)
+        log_values(self.client, run, points, parameters or {}, [(0, self._started)])
+
+
+def _clock_of(arm: Arm) -> Clock:
+    """An arm of the first release has none. Its steps are spread over the time before its files were written."""
+    if clock := arm.manifest.get("clock"):
+        return clock
+    ended = (arm.folder / "manifest.json").stat().st_mtime
+    return [(0, ended - arm.manifest.get("seconds", 0.0)), (arm.request.steps, ended)]
 
 
 def metric_key(name: str) -> str:

@@ -33,6 +33,8 @@ class FlowFacts:
     model: str | None = None
     """In words."""
     mlflow_run: str = ""
+    no_evidence: bool = False
+    """Whether it was only tried, so that the gate does not count it."""
     config: dict[str, Any] = field(default_factory=dict)
     """The settings, as the release that ran the flow had them."""
     setup: dict[str, Any] = field(default_factory=dict)
@@ -44,6 +46,8 @@ class FlowFacts:
     """The jobs whose findings are an earlier flow's."""
     workload: str | None = None
     layer_errors: dict[str, Any] = field(default_factory=dict)
+    error_ranges: dict[str, Any] = field(default_factory=dict)
+    """By recipe and GEMM, the least and the largest error over the seeds. A later commit's flow compares with them."""
     reports: str | None = None
     """The folder with the HTML, Markdown and JUnit reports."""
     repeated: bool = False

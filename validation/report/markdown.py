@@ -1,13 +1,15 @@
 """A summary for a pull request, in GitHub's and GitLab's Markdown."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from fp8gate.validation.findings import Status
 from fp8gate.validation.report.markup import printable
 from fp8gate.validation.report.outcome import COLUMNS, EMULATED, Outcome
 from fp8gate.validation.rules import serving
 from fp8gate.validation.wording import markdown_table
 
+MOST_CHANGES = 5
 MOST_ITEMS = 20
 MOST_CHARACTERS = 600
 """Of one item. Together they keep the summary within a GitHub comment's 65,536."""
@@ -16,7 +18,8 @@ MOST_CHARACTERS = 600
 def render_markdown(outcome: Outcome) -> str:
     report = outcome.report
     about = [f"profile {outcome.facts.profile}" if outcome.facts.profile else "", outcome.source, outcome.scope]
-    blocks = [f"## fp8gate: {report.verdict.upper()}", _code(outcome.reason), _code("; ".join(filter(None, about)))]
+    heading = f"## fp8gate: {report.verdict.upper()}" + " (no evidence)" * outcome.facts.no_evidence
+    blocks = [heading, _code(outcome.reason), *_change(outcome), _code("; ".join(filter(None, about)))]
     if subject := outcome.facts.commit_subject:
         blocks.append(f"Commit subject: {_code(subject)}")
     if outcome.recipes:
@@ -33,6 +36,19 @@ def render_markdown(outcome: Outcome) -> str:
         fence = _fence(command, least=3)
         blocks += ["### Reproduce", f"{fence}sh\n{printable(command)}\n{fence}"]
     return "\n\n".join(blocks) + "\n"
+
+
+def _change(outcome: Outcome) -> Iterator[str]:
+    """Did this commit make it worse, and which layer is to blame?"""
+    if worse := [each for each in outcome.changes if each.status is not Status.PASS]:
+        yield from (f"**Change:** {_code(f'{each.subject}: {each.message}')}" for each in worse[:MOST_CHANGES])
+    elif outcome.changes:
+        recipes = ", ".join(each.subject for each in outcome.changes)
+        commits = ", ".join(dict.fromkeys(each.details["commit"][:10] for each in outcome.changes))
+        yield f"**Change:** no rise in the gap or in a layer's error was seen in {_code(recipes)} since {commits}."
+    if culprit := outcome.culprit():
+        where = " ".join(filter(None, (culprit.details["layer"], culprit.details.get("part"))))
+        yield f"**Culprit:** {_code(where)} in {_code(culprit.subject)}"
 
 
 def _section(title: str, items: Iterable[str]) -> list[str]:

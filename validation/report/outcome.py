@@ -9,6 +9,7 @@ from fp8gate.validation.arms import BASELINE, Arm
 from fp8gate.validation.findings import Finding, Report, Status, Verdict, worst
 from fp8gate.validation.pairs import EVALUATIONS
 from fp8gate.validation.report.flow_facts import FlowFacts
+from fp8gate.validation.rules.change import CHANGE
 from fp8gate.validation.stage_names import (
     CONFORMANCE,
     CONVERGENCE,
@@ -21,6 +22,7 @@ from fp8gate.validation.stage_names import (
 
 COLUMNS = ("recipe", "backend", CONFORMANCE, "loss gap, % [99% bounds]", STABILITY, "speed-up", "verdict")
 EMULATED = "* Emulated: the timings say nothing about FP8 hardware, and never gate."
+NO_EVIDENCE = "no evidence: the gate does not count this flow"
 SHORT_RUN = "A short run cannot exclude a failure that needs hundreds of billions of tokens."
 
 
@@ -95,6 +97,10 @@ class Outcome:
     @property
     def scope(self) -> str:
         """What the verdict covers."""
+        return "; ".join(filter(None, (self._scale, NO_EVIDENCE * self.facts.no_evidence)))
+
+    @property
+    def _scale(self) -> str:
         if not (setup := self.facts.setup):
             return ""
         parameters = setup.get("parameters", 0)
@@ -132,6 +138,17 @@ class Outcome:
         ]
         return sorted(found, key=lambda each: -list(Status).index(each.status))
 
+    @property
+    def changes(self) -> list[Finding]:
+        """Each recipe against its nearest judged ancestor, those that got worse first."""
+        found = [each for each in self.report.findings if each.check == CHANGE]
+        return sorted(found, key=lambda each: each.status is Status.PASS)
+
+    def culprit(self, recipe: str | None = None) -> Finding | None:
+        """The first failure that blames a layer in `details["layer"]`, or else the first rise that does."""
+        blaming = (*(each for each in self.news if each.status is Status.FAIL), *self.changes)
+        return next((each for each in blaming if each.details.get("layer") and recipe in (None, each.subject)), None)
+
     def row(self, recipe: str) -> list[Cell]:
         """A recipe's line under `COLUMNS`."""
         own = [each for each in self.report.findings if each.subject == recipe]
@@ -149,11 +166,15 @@ class Outcome:
             Cell(verdict.upper(), verdict),
         ]
 
-    def _gap(self, recipe: str) -> Cell | None:
+    def gap_of(self, recipe: str) -> Finding | None:
         """The evaluation that comes nearer to the margin."""
-        if not (measured := [each for each in self.gaps if each.subject == recipe and "upper" in each.details]):
+        measured = (each for each in self.gaps if each.subject == recipe and "upper" in each.details)
+        return max(measured, key=lambda each: bounds(each)[1], default=None)
+
+    def _gap(self, recipe: str) -> Cell | None:
+        if not (shown := self.gap_of(recipe)):
             return None
-        shown = max(measured, key=lambda each: bounds(each)[1])
+        measured = [each for each in self.gaps if each.subject == recipe and "upper" in each.details]
         return Cell(f"{interval(shown, '+.2f')} n={shown.details.get('runs')}", worst(measured))
 
     def _speed(self, recipe: str, mark: str) -> Cell | None:

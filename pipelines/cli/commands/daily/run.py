@@ -1,6 +1,7 @@
 """`fp8gate run`: the whole flow."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--once", action="store_true", help="repeat the verdict that this tree, config and environment already have"
     )
+    parser.add_argument(
+        "--no-evidence", action="store_true", help="only try it: the flow can neither pass nor fail the commit"
+    )
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -30,8 +34,9 @@ def run(args: argparse.Namespace) -> Report:
     def call_flow(parameters: dict[str, Any]) -> None:
         from fp8gate.pipelines.flow import validate
 
-        validate(**parameters, commit=args.commit, once=args.once)
+        validate(**parameters, commit=args.commit, once=args.once, no_evidence=args.no_evidence)
 
-    report = launch(Arguments.of(args.overrides, args.config, args.repo, args.commit, args.once), call_flow)
+    arguments = Arguments.of(args.overrides, args.config, args.repo, args.commit, args.once)
+    report = launch(replace(arguments, no_evidence=args.no_evidence), call_flow)
     print_summary(report)
     return report

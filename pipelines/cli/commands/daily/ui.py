@@ -1,4 +1,4 @@
-"""`fp8gate ui`: MLflow's own pages, on loopback."""
+"""`fp8gate ui`: MLflow's own pages, on loopback, opened on the table of results."""
 
 import argparse
 import importlib.util
@@ -17,11 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from fp8gate.pipelines.runtime.home import home
-    from fp8gate.pipelines.tracking.tracker import experiment_id, open_client, store_exists, tracking_uri
+    from fp8gate.pipelines.tracking import results_table
+    from fp8gate.pipelines.tracking.tracker import store_exists, tracking_uri
     from fp8gate.validation.credentials import redact
 
     if tracking_uri().startswith("http"):
-        print(f"The runs are on your MLflow server: {redact(tracking_uri())}")
+        print(f"The runs are on your MLflow server: {redact(tracking_uri()).rstrip('/')}/{results_table.page()}")
         return
     if not store_exists():
         raise CannotJudge(f"{home()} holds no runs yet; start with `fp8gate run`, or set FP8GATE_HOME")
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         socket.create_server((args.host, args.port)).close()
     except (OSError, OverflowError) as error:
         raise CannotJudge(f"cannot listen on {args.host}:{args.port} ({error}); choose another --port") from error
-    page = f"http://{args.host}:{args.port}/#/experiments/{experiment_id(open_client())}/runs"
+    page = f"http://{args.host}:{args.port}/{results_table.page()}"
     mlflow = importlib.util.find_spec("mlflow")
     if not (mlflow and mlflow.origin and Path(mlflow.origin).with_name("server").joinpath("js").is_dir()):
         raise CannotJudge("this MLflow has no pages; install `mlflow` in place of `mlflow-skinny`")

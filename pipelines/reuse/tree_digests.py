@@ -21,7 +21,7 @@ CODE_SUFFIXES = frozenset(
 )
 """A suffix never takes a file out of the digest. These bring one in, although git or `reuse.ignore` leaves it out."""
 DOCUMENT_SUFFIXES = frozenset({".md", ".rst", ".html", ".css", ".pdf", ".png", ".jpg", ".gif", ".svg", ".ipynb"})
-"""The only tracked files that `reuse.ignore` can leave out where fp8gate does not see what the training opens."""
+"""`reuse.ignore` can leave these out even where fp8gate does not see what the training opens."""
 MOST_FILES = 100_000
 """In a folder that git does not list. With more it holds data, not a project."""
 MOST_LOOSE_BYTES = 1 << 30
@@ -32,7 +32,7 @@ class WorkingFiles:
     """The `UserFiles` that an engine is given, for the process's working directory."""
 
     def tree(self, config: Config) -> Tree:
-        watched = config.engine.built_in_loop and not config.cluster.address
+        watched = config.engine.kind == "torch" and not config.cluster.address
         # What the config file says is in every fingerprint already, so a new margin needs no new arms.
         return of_tree(Path.cwd(), config.reuse.ignore, watched=watched, without_config=config.engine.built_in_loop)
 
@@ -83,7 +83,7 @@ def of_tree(
             continue
         if file.suffix == ".py":
             sources[name] = of_file(file, math.inf)
-        if _may_ignore(file, tracked=tracked, watched=watched) and _matches(name, folder, ignore):
+        if _matches(name, folder, ignore) and _may_ignore(file, tracked=tracked, watched=watched):
             continue
         size, written, runs = 0, 0, False
         with contextlib.suppress(OSError):
@@ -140,7 +140,16 @@ def _may_ignore(file: Path, *, tracked: bool, watched: bool) -> bool:
     if file.suffix in CODE_SUFFIXES:
         # A compiler reads its headers unseen.
         return watched and file.suffix == ".py"
-    return watched or not tracked or file.suffix in DOCUMENT_SUFFIXES
+    return not tracked or file.suffix in DOCUMENT_SUFFIXES or (watched and _is_text(file))
+
+
+def _is_text(file: Path) -> bool:
+    """By git's rule. Libraries such as safetensors read their files unseen."""
+    try:
+        with file.open("rb") as stream:
+            return b"\0" not in stream.read(8000)
+    except OSError:
+        return True
 
 
 def _matches(name: str, folder: str, patterns: Sequence[str]) -> bool:

@@ -10,8 +10,10 @@ import json
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,12 @@ from fp8gate.validation.errors import CannotJudge
 
 USED_SCHEMA = 1
 WRITING = os.O_WRONLY | os.O_RDWR
+UNSTEADY = "read in two versions"
+MOST_READS = 10_000
+"""The files after these are a data set's, and only modules are still noted."""
+NEAR_FRAMES = 6
+"""Calls from the user's code to `open`, through a loader such as `torch.load`."""
+NOT_FILES = ("/proc/", "/sys/", "/dev/")
 _thread = threading.local()
 
 
@@ -59,19 +67,24 @@ def name_of(file: Path, root: Path) -> str:
 @unwatched()
 def note(key: str, code: Iterable[Path], root: Path) -> None:
     reads = _reads if _reads and _reads.root == root else _Reads(root)
-    named = {name_of(file, root): then for file, then in reads.inputs(code).items()}
-    if not named:
+    if not (used := reads.inputs(code)):
         return
     (make_home() / "used").mkdir(exist_ok=True)
     with FileLock(home() / "used" / ".lock"):
         noted = _noted(key)
         if noted is None:
             raise CannotJudge(f"{_file(key)} was damaged while the flow was running; run it again")
-        for name, then in named.items():
-            if not then == noted.get(name, then) == of_file(root / name):
+        latest = dict(noted)
+        for file, then in used.items():
+            name = name_of(file, root)
+            if then == latest.setdefault(name, then) == of_file(file):
+                continue
+            if file.is_relative_to(root) or file.suffix == ".py":
                 raise CannotJudge(f"{name} changed while the flow was running; run it again")
-        if not named.keys() <= noted.keys():
-            write_json(_file(key), {"schema": USED_SCHEMA, "files": noted | named})
+            # It may be a file that never rests, so the flow goes on, and no later one takes its results.
+            latest[name] = UNSTEADY
+        if latest != noted:
+            write_json(_file(key), {"schema": USED_SCHEMA, "files": latest})
 
 
 def _noted(key: str) -> dict[str, str] | None:
@@ -90,11 +103,13 @@ def _file(key: str) -> Path:
 
 
 class _Reads:
-    """The digests of modules, and of files under a folder, from when Python first opened them."""
+    """The digests of the files that Python opens, from when it first did."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.home = root, home()
         self.digests: dict[Path, str] = {}
+        self.wanted: set[Path] = set()
+        """Those under the root, and those elsewhere that the code under the root asked for."""
         self.written: set[Path] = set()
 
     def opened(self, name: str, flags: int) -> None:
@@ -104,20 +119,30 @@ class _Reads:
                 return
             file = Path(importlib.util.source_from_cache(str(file)))
         in_home = file.is_relative_to(self.home) and not self.root.is_relative_to(self.home)
-        if not (file.is_relative_to(self.root) or file.suffix == ".py") or in_home or is_installed(file):
+        if in_home or is_installed(file) or str(file).startswith(NOT_FILES):
             return
         if flags & WRITING:
             self.written.add(file)
-        elif self.digests.setdefault(file, now := of_file(file)) not in (now, ABSENT):
-            self.digests[file] = "read in two versions"
+            return
+        if len(self.wanted) < MOST_READS and (file.is_relative_to(self.root) or self._by_the_user()):
+            self.wanted.add(file)
+        if file in self.wanted or file.suffix == ".py":
+            now = of_file(file)
+            if self.digests.setdefault(file, now) not in (now, ABSENT):
+                self.digests[file] = UNSTEADY
 
     def inputs(self, code: Iterable[Path]) -> dict[Path, str]:
-        """`code`, and what was read under the folder. A file that this process writes is its output."""
+        """`code`, and the files that were read. One that this process writes is its output."""
         modules = {file: self.digests.setdefault(file, of_file(file)) for file in code}
-        read = {file: then for file, then in self.digests.copy().items() if file.is_relative_to(self.root)}
-        # A cache is looked for in vain, and then put in place under another name.
-        outputs = self.written | {file for file, then in read.items() if then == ABSENT and file.exists()}
-        return {file: then for file, then in (read | modules).items() if file not in outputs}
+        read = {file: then for file, then in self.digests.copy().items() if file in self.wanted}
+        # One that has come or gone since is a cache or a compiler's scratch file.
+        lasting = {file: then for file, then in read.items() if (then != ABSENT) == file.is_file()}
+        return {file: then for file, then in (lasting | modules).items() if file not in self.written}
+
+    def _by_the_user(self) -> bool:
+        stack = islice(traceback.walk_stack(sys._getframe(3)), NEAR_FRAMES)
+        sources = (Path(frame.f_code.co_filename) for frame, _ in stack)
+        return any(source.is_relative_to(self.root) and not is_installed(source) for source in sources)
 
 
 _reads: _Reads | None = None

@@ -27,6 +27,8 @@ def planned(config: Config, setup: Setup, revision: Revision, config_file: str |
     """What is known before any work."""
     parity, steps = config.parity, config.train.steps
     warmup = config.train.bf16_steps if getattr(config.engine, "has_warmup", True) else 0
+    # Whatever own_layers.tensor_cores says.
+    on_a_cpu = config.engine.built_in_loop and setup.hardware["device"] == "cpu"
     return Evidence(
         profile=config.profile,
         commit=revision.commit,
@@ -48,7 +50,7 @@ def planned(config: Config, setup: Setup, revision: Revision, config_file: str |
         pairs=parity.planned_looks[0],
         parameters=setup.parameters,
         backends=setup.backends,
-        emulated=list(setup.emulated),
+        emulated=list(config.recipes if on_a_cpu else setup.emulated),
         engine=config.engine.kind,
         versions=setup.versions,
         hardware=setup.hardware,

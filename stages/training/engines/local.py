@@ -18,7 +18,7 @@ from fp8gate.stages.training.environment import choose_device
 from fp8gate.stages.training.probes.flops import flop_shares
 from fp8gate.stages.training.setup import Setup
 from fp8gate.stages.training.trainer import Trainer
-from fp8gate.stages.training.user_code.fingerprint import require_same_code, survey_code
+from fp8gate.stages.training.user_code.fingerprint import foreign_packages, require_same_code, survey_code
 from fp8gate.stages.training.workload import open_workload
 from fp8gate.validation.arms import Manifest, Sink
 from fp8gate.validation.errors import CannotJudge
@@ -82,7 +82,7 @@ class LocalEngine:
             backends={name: backend.name for name, backend in self.backends.items()},
             emulated=tuple(name for name, backend in self.backends.items() if backend.emulated),
             engine=self.settings,
-            notes=(repeats,) if epochs > MANY_EPOCHS else (),
+            notes=(*[repeats] * (epochs > MANY_EPOCHS), *foreign_packages(config, files.root)),
         )
 
     def require_unchanged(self, setup: Setup, files: UserFiles) -> None:

@@ -32,6 +32,10 @@ class Tree:
 class UserFiles(Protocol):
     """Digests of the user's files, as they are now. The flow supplies this, since it is what talks to git."""
 
+    @property
+    def root(self) -> Path:
+        """That of the repository around the working directory; outside one, the working directory."""
+
     def tree(self, config: Config) -> Tree:
         """Without what `reuse.ignore` names."""
 

@@ -1,12 +1,15 @@
 """Telling the user's code from installed libraries, and noticing an installed copy that stands in for it."""
 
+import filecmp
 import functools
 import hashlib
 import re
 import sys
 import sysconfig
+import tomllib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -48,7 +51,7 @@ def stand_ins(sources: Mapping[str, str], root: Path | None = None) -> Iterator[
 
     `sources` holds the SHA-256 of the tree's Python files, by their paths from `root`.
     """
-    packages = _packages(sources)
+    packages, compared = _packages(sources), set()
     for name, file in _loaded().items():
         top = name.partition(".")[0]
         path = name.replace(".", "/") + ("/__init__.py" if file.name == "__init__.py" else ".py")
@@ -58,12 +61,38 @@ def stand_ins(sources: Mapping[str, str], root: Path | None = None) -> Iterator[
         if root and any(base.resolve() == root / place for place in packages[top]):
             continue
         copied = {place: files for place, files in packages[top].items() if _is_copy(base, top, frozenset(files))}
+        if root and len(copied) == 1 and (base, top) not in compared:
+            compared.add((base, top))
+            yield from _differing_files(base, top, root, *copied)
         twins = [place + path for place, files in copied.items() if path in files]
         if twins and hashlib.sha256(file.read_bytes()).hexdigest() not in map(sources.get, twins):
             yield f"{file} differs from the tree's {twins[0]}"
         elif not twins and not WRITTEN_BY_A_BUILD.search(file.name):
             for place in (place for place, files in copied.items() if f"{top}/__init__.py" in files):
                 yield f"{file} is not in the tree's {place}{top}"
+
+
+def _differing_files(base: Path, top: str, root: Path, place: str) -> Iterator[str]:
+    """A copy also brings the modules that are not loaded yet, and its kernels' sources and its tables."""
+    for file in sorted((base / top).rglob("*")):
+        twin = root / place / file.relative_to(base)
+        both = file.is_file() and twin.is_file() and file.suffix not in (".pyc", ".so")
+        if both and not WRITTEN_BY_A_BUILD.search(file.name) and not filecmp.cmp(file, twin, shallow=False):
+            yield f"{file} differs from the tree's {twin.relative_to(root)}"
+
+
+def left_over(names: Iterable[str], sources: Mapping[str, str], projects: Iterable[Path]) -> Iterator[str]:
+    """Those of these packages that the tree lacks, and that an older installation of one of its projects supplies.
+
+    `projects` are the tree's pyproject.toml files.
+    """
+    packages, modules = _packages(sources), _loaded()
+    missing = [name for name in names if name not in packages and name in modules and is_installed(modules[name])]
+    for project in projects if missing else ():
+        with suppress(OSError, ValueError, KeyError, metadata.PackageNotFoundError):
+            own = tomllib.loads(project.read_text(encoding="utf-8"))["project"]["name"]
+            installed = {file.parts[0] for file in metadata.distribution(own).files or ()}
+            yield from (f"{modules[name]} is not in the tree" for name in missing if {name, f"{name}.py"} & installed)
 
 
 def _loaded() -> dict[str, Path]:

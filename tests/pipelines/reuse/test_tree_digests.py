@@ -169,13 +169,30 @@ def test_a_file_that_is_first_used_during_training_counts(project, name):
     assert first == again == back != changed
 
 
+def test_so_does_a_file_anywhere_that_the_users_code_reads_late(project):
+    table = project.folder / "table.pt"
+    project.commit(**{"ops.py": f"import torch\ndef load(): return torch.load({str(table)!r})"})
+
+    def judged(value, afterwards=lambda: None):
+        save(value)
+        return flow(meanwhile=lambda: (__import__("ops").load(), afterwards()))
+
+    @used_files.unwatched()
+    def save(value):
+        with table.open("wb") as file:
+            torch.save(value, file)
+
+    assert judged(1) == judged(1) != judged(2)
+    assert judged(1, afterwards=lambda: save(3)) != judged(1), "a table that changes under a flow ends its reuse"
+
+
 def test_named_paths_do_not_matter_unless_they_could_hide_a_change(project):
-    files = ["docs/a.md", "docs/conf.py", "README.md", "docs/mm.cuh", "docs/job.toml", "notes.md"]
-    write(project.repo, dict.fromkeys(files, ""))
+    files = ["docs/a.md", "docs/conf.py", "README.md", "docs/job.toml", "docs/mm.cuh", "docs/table", "notes.md"]
+    write(project.repo, dict.fromkeys(files, "") | {"docs/table": "\0"})
     project.commit()
     ignore = "reuse.ignore=[docs/,README.*]"
     command = open_engine(load_config([*COMMAND, ignore]))
-    for judged, matter in ((lambda: flow(ignore), files[3::2]), (lambda: command.survey(WorkingFiles()), None)):
+    for judged, matter in ((lambda: flow(ignore), files[4:]), (lambda: command.survey(WorkingFiles()), None)):
         changed = []
         for name in files:
             before = judged()
@@ -221,7 +238,7 @@ def test_a_damaged_note_vouches_for_nothing(project):
     assert before != flow() == flow()
 
 
-@pytest.mark.parametrize("site", ["site", "lib/site-packages", "repo/ignored/lib"])
+@pytest.mark.parametrize("site", ["lib/site-packages", "repo/ignored/lib"])
 @pytest.mark.parametrize(
     ("files", "refusal"),
     [
@@ -229,11 +246,13 @@ def test_a_damaged_note_vouches_for_nothing(project):
         ({"python/mypkg/__init__.py": "raise RuntimeError"}, "differs from the tree's python/mypkg/__init__.py"),
         ({"python/mypkg/late.py": "raise RuntimeError"}, "differs from the tree's python/mypkg/late.py"),
         ({"python/mypkg/late.py": None}, "late.py is not in the tree's python/mypkg"),
+        ({"python/mypkg/mm.cu": "new"}, "differs from the tree's python/mypkg/mm.cu"),
         ({"tests/torch/__init__.py": "", "tests/torch/test_it.py": ""}, None),
     ],
 )
 def test_an_installed_copy_stands_in_only_if_it_is_the_same(project, site, files, refusal):
     write(project.repo, {"python/mypkg/__init__.py": NET.format("pass"), "python/mypkg/late.py": ""})
+    write(project.repo, {"python/mypkg/mm.cu": "old"})
     shutil.copytree(project.repo / "python", project.folder / site)
     sys.path.append(str(project.folder / site))
     for name, text in files.items():
@@ -244,6 +263,18 @@ def test_an_installed_copy_stands_in_only_if_it_is_the_same(project, site, files
     except CannotJudge as error:
         found = str(error)
     assert refusal in found if refusal else found is None
+
+
+def test_a_package_that_the_tree_lacks_is_named_and_is_refused_if_it_is_the_trees_own_project(project):
+    site, record = project.folder / "site-packages", "my_project-1.0.dist-info"
+    write(site, {f"{record}/METADATA": "Name: my-project\nVersion: 1.0\n", f"{record}/RECORD": "mypkg/__init__.py,,\n"})
+    write(site, {"mypkg/__init__.py": NET.format("pass")})
+    sys.path.append(str(site))
+    setup = jobs.survey(None, own_config("++model._target_=mypkg.build"))
+    assert f"mypkg is imported from {site}/mypkg/__init__.py, not from the judged files" in setup.notes
+    project.commit(**{"pyproject.toml": '[project]\nname = "my-project"\n'})
+    with pytest.raises(CannotJudge, match=r"mypkg/__init__\.py is not in the tree"):
+        flow("++model._target_=mypkg.build")
 
 
 def test_an_edit_that_git_status_passes_over_makes_the_tree_dirty(project):

@@ -125,6 +125,12 @@ def test_the_survey_finds_the_held_out_size_and_the_share_in_fp8(example, overri
     assert all(words in each for words, each in zip(refusals, found, strict=True))
 
 
+def test_a_flow_on_a_cpu_is_emulated_whatever_its_layers_declare():
+    config = load_config(["profile=release"])
+    verdict, message = gate(all_checks_pass(config, replace(made_up_setup(config, 0.9), hardware={"device": "cpu"})))
+    assert (verdict, "it emulated delayed" in message) == ("inconclusive", True)
+
+
 def test_a_floor_that_evidence_cannot_show_binds_only_if_a_policy_insists(tmp_path):
     passed = {"verdict": "pass", "stages": dict.fromkeys(STAGES, "pass")}
     logs = Evidence(profile="smoke", dirty=False, margin=1.0, least_progress=1.0, steps=150, pairs=3, **passed)

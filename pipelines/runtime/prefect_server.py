@@ -115,6 +115,7 @@ def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -
     os.environ.update(PREFECT_SERVER_UI_ENABLED=str(bool(origin)), PREFECT_SERVER_LOGGING_LEVEL="ERROR")
     # By default any web page in the user's browser could call the API.
     os.environ.setdefault("PREFECT_SERVER_CORS_ALLOWED_ORIGINS", origin or "")
+    os.environ.setdefault("PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT", "false")
     os.environ.setdefault("PREFECT_SERVER_UI_API_URL", "/api")
     os.environ.setdefault("PREFECT_SERVER_UI_STATIC_DIRECTORY", str(home / "prefect" / "pages"))
     import asyncio

@@ -249,7 +249,9 @@ def page():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs Chromium on the PATH")
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        browser = driver.chromium.launch(
+            executable_path=chromium, args=["--disable-background-networking", "--disable-gpu"]
+        )
         page = browser.new_page(viewport={"width": 1400, "height": 1000})
         page.set_default_timeout(300_000)
         page.route(lambda url: not url.startswith(("file:", "http://127.0.0.1:")), lambda route: route.abort())

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from fp8gate.conf.ranges import within
 
 PLACEHOLDERS = ("seed", "precision", "flags", "steps", "last_step", "warmup", "output", "checkpoint", "python")
+FORK_PLACEHOLDERS = {"save": ("trunk", "forks"), "resume": ("trunk", "fork")}
 PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([a-z_]+)\}")
 """The first group is an escaped one, which stands for itself in single braces."""
 Argument = str | int | float
@@ -34,6 +35,10 @@ class CommandConfig:
     """Files and folders outside the tree that the trainer reads."""
     environment: tuple[str, ...] | None
     """A command whose output changes whenever the trainer's libraries or hardware do."""
+    save: tuple[Argument, ...] = ()
+    """Added to a baseline's command, to make it save its state into `{trunk}` after each of the steps in `{forks}`."""
+    resume: tuple[Argument, ...] = ()
+    """Added to a fork's command, to make it go on from the state that was saved in `{trunk}` after step `{fork}`."""
 
     def __post_init__(self) -> None:
         within(self, ranks=(1, 2**20), checkpoint_step=(0, 10**12), seconds=(0.001, 10**8))
@@ -56,6 +61,14 @@ class CommandConfig:
         for key, is_set in (("flags", bool(self.flags)), ("checkpoint", self.checkpoint is not None)):
             if is_set != (key in given):
                 raise ValueError(f"set engine.{key} and put {{{key}}} in the command, or neither")
+        for key, own in FORK_PLACEHOLDERS.items() if self.save or self.resume else ():
+            named = self._named([str(word) for word in getattr(self, key)])
+            if named - (set(PLACEHOLDERS) - {"flags"}) != set(own):
+                raise ValueError(f"{key} must pass on {{{own[0]}}} and {{{own[1]}}}, and no unknown placeholder")
+
+    @property
+    def why_no_forks(self) -> str | None:
+        return None if self.resume else "engine.save and engine.resume do not say how the trainer saves and resumes"
 
     @property
     def placeholders(self) -> set[str]:

@@ -37,6 +37,9 @@ parity:
   seeds: null
   looks: [3, 5, 8]
   least_progress: 20
+  design: whole
+  forks: [0.1, 0.2, 0.6]
+  budget: null
 
 stability:
   long_steps: 0
@@ -60,6 +63,8 @@ throughput:
   least_speedup: null
   most_slowdown: null
   since: null
+  model: auto
+  compile: null
 
 serving:
   checkpoint: null

@@ -30,3 +30,7 @@ class DeepSpeedConfig:
         within(self, ranks=(1, 65536), zero=(1, 3), timeout=(1, 86400))
         if self.address != "127.0.0.1" and not self.launcher:
             raise ValueError("address is for the ranks of a launcher; set engine.launcher, or leave it out")
+
+    @property
+    def why_no_forks(self) -> str | None:
+        return "the ranks of engine.launcher need not share a disk, or meet their own again" if self.launcher else None

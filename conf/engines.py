@@ -2,6 +2,7 @@
 
 Every class has `ranks`, the devices that an arm takes; `implementation`, the engine's own class; and `built_in_loop`,
 which is true if fp8gate builds the model and takes its steps, so that it can also check and time them apart.
+`why_no_forks` is None if an arm can start from a state that its baseline saved.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from fp8gate.conf.deepspeed import DeepSpeedConfig
 class EngineConfig:
     implementation: ClassVar[str] = "fp8gate.stages.training.engines.local:LocalEngine"
     built_in_loop: ClassVar[bool] = True
+    why_no_forks: ClassVar[None] = None
 
     kind: Literal["torch"]
     ranks: int

@@ -6,6 +6,7 @@ from typing import Literal
 
 from fp8gate.conf import workload
 from fp8gate.conf.cluster import ClusterConfig
+from fp8gate.conf.decoder import DECODERS
 from fp8gate.conf.engines import AnyEngineConfig
 from fp8gate.conf.engines import EngineConfig as EngineConfig
 from fp8gate.conf.long_runs import MOST_STEPS, StabilityConfig
@@ -17,6 +18,8 @@ from fp8gate.validation.stage_names import ALL_STAGES, SERVING
 MOST_PAIRS = 1000
 OWN_CONFIG = "fp8gate.yaml"
 """The file of settings that is read from the judged folder."""
+MOST_PAIRS_ON_A_BUDGET = 128
+USUAL_FORKS = (0.1, 0.2, 0.6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,10 +77,18 @@ class ParityConfig:
     """By how many percent the baseline's held-out loss must fall for parity to mean anything."""
     earlier_looks: int = 0
     """Those that earlier flows took at the same code. A flow that pools their seeds sets this."""
+    design: Literal["forks", "whole"] = "whole"
+    forks: tuple[float, ...] = USUAL_FORKS
+    """The shares of the steps after which each seed's three forks leave its baseline."""
+    budget: float | None = None
+    """Device-hours. If set, looks of twice the size follow the last one for as long as they fit into it."""
 
     def __post_init__(self) -> None:
         within(self, margin=(0.0001, 100), least_progress=(0, 100), earlier_looks=(0, 10**6))
+        within(self, budget=(1e-6, 10**9))
         distinct(self, "looks", "seeds")
+        if not (len(self.forks) == 3 and 0 < self.forks[0] < self.forks[1] < self.forks[2] < 1):
+            raise ValueError(f"forks must be three rising shares of the steps, as in {list(USUAL_FORKS)}")
         if list(self.looks) != sorted(self.looks) or not 1 <= self.looks[0] <= self.looks[-1] <= MOST_PAIRS:
             raise ValueError(f"looks must rise, from 1 to at most {MOST_PAIRS} pairs, got {list(self.looks)}")
         if not all(0 <= seed < 2**32 for seed in self.seeds or ()):
@@ -85,13 +96,18 @@ class ParityConfig:
 
     @property
     def planned_seeds(self) -> tuple[int, ...]:
-        return (self.seeds or tuple(range(self.looks[-1])))[: self.looks[-1]]
+        """Under a budget, the lowest seeds that are not listed follow the listed ones."""
+        count, listed = self.planned_looks[-1], self.seeds or ()
+        return tuple(dict.fromkeys([*listed, *range(count)]))[:count]
 
     @property
     def planned_looks(self) -> tuple[int, ...]:
         """With fewer seeds than the last look needs, the last look is at all of them."""
-        count = len(self.planned_seeds)
-        return (*(look for look in self.looks if look < count), count)
+        count = min(len(self.seeds), self.looks[-1]) if self.seeds else self.looks[-1]
+        looks = [*(look for look in self.looks if look < count), count]
+        while self.budget and 2 * looks[-1] <= MOST_PAIRS_ON_A_BUDGET:
+            looks.append(2 * looks[-1])
+        return tuple(looks)
 
     @property
     def all_looks(self) -> int:
@@ -118,11 +134,17 @@ class ThroughputConfig:
     """If set, a step fails when it takes this many percent longer than at an earlier commit on the same hardware."""
     since: str | None = None
     """That commit; if unset, the nearest ancestor that was timed."""
+    model: str = "auto"
+    """Whose width a built-in model is timed at: a key of `DECODERS`, `own`, or `auto` for Llama-3-8B's on FP8 GPUs."""
+    compile: bool | None = None
+    """If unset, only a dense built-in model at another's width is compiled."""
 
     def __post_init__(self) -> None:
         within(self, rounds=(3, 10000), steps=(1, 10000), least_speedup=(0.01, 100), most_slowdown=(0, 1000))
         if self.since and self.most_slowdown is None:
             raise ValueError("since names the commit for most_slowdown: set that too")
+        if self.model not in (known := ("auto", "own", *DECODERS)):
+            raise ValueError(f"unknown model {self.model!r}; choose from {', '.join(known)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +164,7 @@ class Config:
     backend: str
     device: Literal["auto", "cpu", "cuda"]
     workers: int | None
-    """How many arms run at once; if unset, one per CPU core up to 8, or one per GPU, over `engine.ranks`."""
+    """How many arms run at once; if unset, one per CPU core up to 8, or as many as fit on the GPUs."""
     engine: AnyEngineConfig
     model: workload.LlamaConfig | workload.MoeConfig | workload.HuggingFaceConfig | workload.CustomConfig
     data: workload.TextConfig | workload.TokensConfig | workload.CustomConfig
@@ -172,6 +194,10 @@ class Config:
         workload.require_target("optimiser", self.optimiser)
         if self.own_layers and self.backend != "auto":
             raise ValueError(f"a model with own_layers is its own backend; leave out backend={self.backend}")
+        if self.throughput.model in DECODERS and not isinstance(self.model, workload.DecoderConfig):
+            raise ValueError("a model of your own is timed as it is; leave out throughput.model")
+        if self.throughput.compile and self.engine.kind != "torch":
+            raise ValueError("throughput.compile needs engine=torch")
         if not self.engine.built_in_loop:
             self._refuse_what_needs_our_loop()
         for name in self.metrics:

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from prefect import flow
 from fp8gate.conf.schema import Config
 from fp8gate.pipelines.jobs import arm as arm_job
 from fp8gate.pipelines.jobs.engine import run_job
+from fp8gate.pipelines.jobs.gpu_sharing import count_gpu_workers
 from fp8gate.pipelines.jobs.metric_stream import Stream
 from fp8gate.pipelines.prefect_records import NotPassed, log
 from fp8gate.pipelines.preparation import Preparation
 from fp8gate.pipelines.reuse import fingerprints, kept_results
 from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
+from fp8gate.pipelines.reuse.trunks import Trunks, identity_of
 from fp8gate.pipelines.runtime.home import make_home
 from fp8gate.pipelines.tasks import WorkerCall, open_tasks, show_as_cached
 from fp8gate.pipelines.tracking.tracker import Tracker
@@ -39,7 +41,11 @@ class Session:
         self.preparation, self.config, self.tracker, self.home = preparation, config, tracker, make_home()
         self.setup, self.meter = preparation.setup, preparation.meter
         self.saved_cases = self.home / "evidence" / name
-        count = preparation.workers.spread(self.setup.hardware["device"], config.engine.ranks, config.workers)
+        workers, device = preparation.workers, self.setup.hardware["device"]
+        wanted = config.workers
+        if not wanted and (device, config.engine.kind, config.cluster.address) == ("cuda", "torch", None):
+            wanted = workers.call(self.meter.advance, count_gpu_workers, config)
+        count = workers.spread(device, config.engine.ranks, wanted)
         self.tasks = open_tasks(preparation, count)
         self.arms: dict[Request, Arm] = {}
         self.reused_arms: set[Request] = set()
@@ -75,17 +81,56 @@ class Session:
                 self.meter.expect(0 if isinstance(each, Request) and self.folder(each).is_dir() else each.steps)
 
     def folder(self, request: Request) -> Path:
-        return self.home / "arms" / folder_name(request, self.config, self.setup)
+        name = folder_name(request, self.config, self.setup)
+        if request.fork and (baseline := self._baseline_of(request)):
+            name += f"-{identity_of(baseline)}"
+        return self.home / "arms" / name
 
     def train(self, requests: Iterable[Request], doing: str) -> None:
-        if not (new := {str(each): each for each in requests if each not in self._tried}):
+        """Forks come last, since they start from what their baselines save."""
+        new = [each for each in dict.fromkeys(requests) if each not in self._tried]
+        forks = [each for each in new if each.fork]
+        with Trunks(self.home) as trunks:
+            jobs = {each: ArmJob(request=each) for each in (*(fork.baseline for fork in forks), *new) if not each.fork}
+            for baseline in dict.fromkeys(fork.baseline for fork in forks):
+                if steps := self._steps_to_save([fork for fork in forks if fork.baseline == baseline], trunks):
+                    jobs[baseline] = ArmJob(request=baseline, trunk=trunks.new(), saved_steps=steps)
+            self._train(jobs.values(), doing)
+            self._train([self._fork_job(each, trunks) for each in forks if each.baseline in self.arms], doing)
+
+    def _baseline_of(self, fork: Request) -> Arm | None:
+        return self.arms.get(fork.baseline) or _kept_arm(self.folder(fork.baseline))
+
+    def _steps_to_save(self, forks: Sequence[Request], trunks: Trunks) -> tuple[int, ...]:
+        """None if a kept baseline will do. One whose states are gone makes room for a new one."""
+        request = forks[0].baseline
+        if baseline := self._baseline_of(forks[0]):
+            missing = {each.fork for each in forks if not _kept_arm(self.folder(each))}
+            if not missing or trunks.of(baseline, missing):
+                return ()
+            shutil.rmtree(baseline.folder, ignore_errors=True)
+            self.arms.pop(request, None)
+            self._tried.discard(request)
+            self.reused_arms.discard(request)
+        return tuple(sorted({each.fork for each in forks}))
+
+    def _fork_job(self, fork: Request, trunks: Trunks) -> ArmJob:
+        trunk = trunks.of(self.arms[fork.baseline], {fork.fork})
+        # On Ray, all that a job's path holds travels with it. Only the user's own trainer needs every step's state.
+        if trunk and self.config.engine.built_in_loop:
+            trunk /= str(fork.fork)
+        return ArmJob(request=fork, trunk=trunk)
+
+    def _train(self, jobs: Iterable[ArmJob], doing: str) -> None:
+        by_request = {job.request: job for job in jobs if job.request not in self._tried}
+        if not (new := {str(each): each for each in by_request}):
             return
         self._tried.update(new.values())
         self.expect(new.values())
         self.meter.begin(doing)
         arms = {each: arm for each in new.values() if (arm := _kept_arm(self.folder(each)))}
         self.reused_arms.update(arms)
-        ending = self.tasks.run([self._arm_call(each) for each in new.values() if each not in arms])
+        ending = self.tasks.run([self._arm_call(by_request[each]) for each in new.values() if each not in arms])
         for arm in arms.values():
             self._show_as_cached(str(arm.request))
             self._track(arm)
@@ -117,9 +162,10 @@ class Session:
                     kept_results.keep(self.home, self._key(job), redacted([asdict(each) for each in found[job.name]]))
         return {name: found[name] for name in by_name if name in found}
 
-    def _arm_call(self, request: Request) -> WorkerCall:
+    def _arm_call(self, job: ArmJob) -> WorkerCall:
+        request, sharing = job.request, self.preparation.workers.sharing
         folder, control = self.folder(request), request.variant == CONTROL
-        job = ArmJob(request=request, checkpoints=self.home / CHECKPOINTS / folder.name, degraded=control)
+        job = replace(job, checkpoints=self.home / CHECKPOINTS / folder.name, degraded=control, sharing=sharing)
         stream = Relay(Stream(request, self.tracker.log_rows, self.say)) if self.tracker else None
         arguments = (self.config, self.setup, job, folder, None if control else self.saved_cases, stream)
         return WorkerCall(str(request), arm_job.train, arguments)

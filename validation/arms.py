@@ -28,6 +28,7 @@ BASELINE = "bf16"
 LONG, LADDER, NO_WARMUP = "long", "ladder", "no-warmup"
 CONTROL = "control"
 """The variant of a candidate whose FP8 is made worse on purpose."""
+FORK = "fork-"
 
 TRAIN_LOSS = "train/loss"
 GRADIENT_NORM = "train/gradient_norm"
@@ -44,10 +45,35 @@ class Request:
     seed: int
     steps: int
     variant: str = ""
-    """`LONG`, `LADDER` or `NO_WARMUP`; empty for an arm of the parity check."""
+    """`LONG`, `LADDER`, `NO_WARMUP` or what `fork_at` gives; empty for a whole run of the parity check."""
+
+    @property
+    def fork(self) -> int:
+        """The steps that this arm takes over from its seed's baseline."""
+        return int(self.variant.removeprefix(FORK)) if self.variant.startswith(FORK) else 0
+
+    @property
+    def baseline(self) -> "Request":
+        """That of a whole run, a fork or a control."""
+        return Request(BASELINE, self.seed, self.steps)
+
+    @property
+    def own_steps(self) -> int:
+        return self.steps - self.fork
 
     def __str__(self) -> str:
         return f"{self.precision} seed {self.seed}, {self.steps} steps" + f", {self.variant}" * bool(self.variant)
+
+
+def fork_at(step: int) -> str:
+    return f"{FORK}{step}"
+
+
+class Trunk(TypedDict):
+    """Where under the home's `trunks` a baseline saved its state, and after which steps."""
+
+    name: str
+    steps: list[int]
 
 
 class Stop(TypedDict):
@@ -80,6 +106,9 @@ class Manifest(TypedDict, total=False):
     clock: list[tuple[int, float]]
     """When some of the steps ended, in seconds since 1970."""
     devices: int
+    sharing: int
+    """How many arms took turns on each of those devices."""
+    trunk: Trunk
     # A long arm's:
     resumed_at: list[int]
     stopped: Stop
@@ -110,6 +139,10 @@ class Arm:
     manifest: Manifest
     curves: dict[str, Curve]
     findings: list[Finding]
+
+    @property
+    def device_hours(self) -> float:
+        return self.manifest["seconds"] * self.manifest.get("devices", 1) / self.manifest.get("sharing", 1) / 3600
 
     def final(self, metric: str) -> float:
         """The metric at the requested last step, which a truncated arm does not have."""

@@ -66,9 +66,13 @@ def require_sound(baseline: Arm) -> None:
         raise CannotJudge(f"a gap in percent needs a positive loss, but {baseline.request} ends at {loss:g}")
 
 
+def origin_of(arm: Arm) -> str:
+    return f"seed {arm.request.seed}" + f", forked after step {arm.request.fork}" * bool(arm.request.fork)
+
+
 def probe_findings(arms: Iterable[Arm]) -> list[Finding]:
     """Of each check inside the model, the worst finding over the arms."""
     by_seed: dict[str, list[Finding]] = defaultdict(list)
     for arm in arms:
-        by_seed[f"seed {arm.request.seed}"] += arm.findings
+        by_seed[origin_of(arm)] += arm.findings
     return worst_of_each(by_seed)

@@ -14,6 +14,8 @@ engine:
   seconds: 86400
   inputs: []
   environment: null
+  save: []
+  resume: []
 
 # Arms are timed, so they take turns.
 workers: 1

@@ -14,6 +14,7 @@ train:
   evaluation_batches: 16
 
 parity:
+  design: forks
   margin: 0.5
 
 probes:

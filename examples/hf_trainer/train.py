@@ -1,6 +1,7 @@
 """A Hugging Face `Trainer` script with torchao's float8, emulated where there is no GPU."""
 
 import argparse
+import shutil
 import sysconfig
 from pathlib import Path
 
@@ -38,6 +39,19 @@ class SwitchToFp8(transformers.TrainerCallback):
             convert(model, self.recipe)
 
 
+class SaveForForks(transformers.TrainerCallback):
+    """Keeps the whole state after each of these steps, in a folder named by the step."""
+
+    def __init__(self, steps, folder):
+        self.steps, self.folder = steps, folder
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = str(state.global_step) in self.steps
+
+    def on_save(self, args, state, control, **_):
+        shutil.move(f"{args.output_dir}/checkpoint-{state.global_step}", f"{self.folder}/{state.global_step}")
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--precision", choices=["bf16", "tensorwise", "rowwise"], default="tensorwise")
@@ -45,6 +59,9 @@ def main():
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--warmup", type=int, default=0)
     parser.add_argument("--output", default="output")
+    parser.add_argument("--save-at", default="")
+    parser.add_argument("--save-to")
+    parser.add_argument("--resume")
     args = parser.parse_args()
 
     transformers.set_seed(args.seed)
@@ -70,9 +87,9 @@ def main():
         report_to=[],
         disable_tqdm=True,
     )
-    callbacks = [SwitchToFp8(args.precision, args.warmup)]
+    callbacks = [SwitchToFp8(args.precision, args.warmup), SaveForForks(args.save_at.split(","), args.save_to)]
     trainer = transformers.Trainer(model, settings, train_dataset=train, eval_dataset=held_out, callbacks=callbacks)
-    trainer.train()
+    trainer.train(resume_from_checkpoint=args.resume)
     trainer.save_state()
 
 

@@ -24,6 +24,8 @@ def print_summary(report: Report) -> None:
         screen.print("", table, "", sep="\n", soft_wrap=False)
     if outcome.recipes and outcome.facts.emulated:
         screen.print(EMULATED)
+    if outcome.timed:
+        screen.print(plain(outcome.timed))
     if served := serving.table(report.findings):
         screen.print("", _serving_table(served), "", sep="\n", soft_wrap=False)
     print_findings(outcome.news)

@@ -18,6 +18,7 @@ from fp8gate.pipelines.workers.local import Advance
 from fp8gate.stages.training.engines.protocol import ArmJob, Engine
 from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import LONG, TRAIN_LOSS, ArmWriter
+from fp8gate.validation.errors import CannotJudge
 
 
 def train(
@@ -42,6 +43,8 @@ def write_arm(
 ) -> None:
     """A long arm sends `stream` its metrics as it trains, and only one flow at a time uses its checkpoints."""
     request, files, done = job.request, WorkingFiles(), 0
+    if request.fork and not job.trunk:
+        raise CannotJudge("another flow has removed the state that its baseline saved; run again")
     long = request.variant == LONG
     batcher = Batcher(stream) if long and stream else None
     work = job.checkpoints if long else None
@@ -66,4 +69,7 @@ def write_arm(
             manifest, findings = engine.train(replace(job, folder=writer.draft), files, sink)
             manifest["clock"] = [*(each for each in clock if each[0] < done), (done, time.time())]
             engine.require_unchanged(setup, files)
+            if job.saved_steps and job.trunk:
+                manifest["trunk"] = {"name": job.trunk.name, "steps": list(job.saved_steps)}
+            manifest["sharing"] = job.sharing
             writer.finish(manifest | {"inputs": inputs_of(request, engine.config, setup)}, findings)

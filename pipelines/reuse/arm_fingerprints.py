@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from fp8gate.conf.command import FORK_PLACEHOLDERS
 from fp8gate.conf.schema import Config
 from fp8gate.stages.training.kept_weights import keeps_weights
 from fp8gate.stages.training.setup import Setup
@@ -12,10 +13,11 @@ from fp8gate.validation.digests import digest
 
 def inputs_of(request: Request, config: Config, setup: Setup) -> dict[str, Any]:
     """All that can change an arm. A baseline's leave out the recipes, so that they all share it."""
+    engine = asdict(config.engine)
     inputs = {
         "schema": ARM_SCHEMA,
         "request": asdict(request),
-        "engine": setup.engine or asdict(config.engine),
+        "engine": setup.engine or {key: value for key, value in engine.items() if key not in FORK_PLACEHOLDERS},
         "model": asdict(config.model),
         "workload": {key: value for key, value in asdict(config).items() if key in ("loss", "optimiser", "own_layers")},
         "data": {key: value for key, value in asdict(config.data).items() if key != "path"},
@@ -25,7 +27,9 @@ def inputs_of(request: Request, config: Config, setup: Setup) -> dict[str, Any]:
         "probes": asdict(config.probes),
         **{key: getattr(setup, key) for key in ("hardware", "versions", "variables", "code_digest", "data_digest")},
     }
-    if request.variant:
+    if request.fork:
+        inputs["forking"] = [engine.get(key) for key in FORK_PLACEHOLDERS]
+    elif request.variant:
         inputs |= config.stability.inputs_of(request.variant)
     if request.precision == BASELINE:
         return inputs

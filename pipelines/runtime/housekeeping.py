@@ -29,6 +29,7 @@ LEFTOVERS = (
 )
 PRUNABLE = (
     *(f"{folder}/*-seed[0-9]*-{'[0-9a-f]' * 12}*" for folder in ("arms", "checkpoints")),
+    f"trunks/{'[0-9a-f]' * 32}",
     f"outputs/*-seed[0-9]*-{'[0-9a-z_]' * 8}",
     f"logs/{'[0-9]' * 8}-{'[0-9]' * 6}-*.log",
 )

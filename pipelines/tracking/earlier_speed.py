@@ -21,16 +21,18 @@ ANCESTORS = 1000
 
 def judge(new: Evidence, findings: Iterable[Finding], settings: ThroughputConfig, directory: Path) -> list[Finding]:
     """One finding for each recipe that was timed, if a most slow-down is set. `directory` is in the repository."""
-    speeds = (each for each in findings if (each.stage, each.check) == (THROUGHPUT, "speed"))
+    speeds = [each for each in findings if (each.stage, each.check) == (THROUGHPUT, "speed")]
     now = {each.subject: timing for each in speeds if (timing := _timing(each.details.get))}
     if settings.most_slowdown is None or not now:
         return []
     flows = [each for each in of_ancestors(new, settings.since, directory) if each.evidence.hardware == new.hardware]
     found = []
+    # The same workload may have been timed at another width, or compiled.
+    key = speeds[0].details.get("step_key")
     for recipe in (name for name in new.backends if name in now):
         emulated = recipe in new.emulated
         for flow in flows:
-            then = _recorded(flow, recipe)
+            then = _recorded(flow, recipe) if flow.measured(recipe, THROUGHPUT, "speed", "step_key") == key else None
             # Or a slow-down would fail once, and then be the standard that the next commit is held to.
             tainted = flow.measured(recipe, THROUGHPUT, "slowdown", "held") == 0 and not settings.since
             if then and not tainted and flow.evidence.backends.get(recipe) == new.backends[recipe]:

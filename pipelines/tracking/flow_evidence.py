@@ -11,6 +11,7 @@ from fp8gate.conf.workload import CustomConfig, HuggingFaceConfig
 from fp8gate.kernels.recipes import RECIPES, Recipe
 from fp8gate.pipelines.reuse import fingerprints
 from fp8gate.pipelines.runtime.git import Revision
+from fp8gate.stages.convergence.design import uses_forks
 from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, Arm, Request
 from fp8gate.validation.credentials import redact
@@ -29,6 +30,7 @@ def planned(config: Config, setup: Setup, revision: Revision, config_file: str |
     warmup = config.train.bf16_steps if getattr(config.engine, "has_warmup", True) else 0
     # Whatever own_layers.tensor_cores says.
     on_a_cpu = config.engine.built_in_loop and setup.hardware["device"] == "cpu"
+    forks = list(parity.forks) if uses_forks(config) else []
     return Evidence(
         profile=config.profile,
         commit=revision.commit,
@@ -48,6 +50,7 @@ def planned(config: Config, setup: Setup, revision: Revision, config_file: str |
         steps=steps,
         long_steps=config.stability.long_steps,
         pairs=parity.planned_looks[0],
+        forks=forks,
         parameters=setup.parameters,
         backends=setup.backends,
         emulated=list(config.recipes if on_a_cpu else setup.emulated),
@@ -58,7 +61,7 @@ def planned(config: Config, setup: Setup, revision: Revision, config_file: str |
         workload=fingerprints.of_workload(config, setup),
         fingerprint=fingerprints.of_flow(config, setup),
         trials=fingerprints.of_trials(config, setup),
-        asked=digest([parity.planned_seeds, parity.planned_looks, parity.margin]),
+        asked=digest([parity.planned_seeds, parity.planned_looks, parity.margin, *forks]),
         seeds=list(parity.planned_seeds),
         looks=list(parity.planned_looks),
     )

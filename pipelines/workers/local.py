@@ -44,9 +44,12 @@ class Relay:
         self.function(*message)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_count(device: str) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MOST_CPU_WORKERS) if device == "cpu" else 1
+    return min(usable_cores(), MOST_CPU_WORKERS) if device == "cpu" else 1
 
 
 def share_gpus(gpus: Sequence[str], each: int, workers: int | None) -> list[str]:
@@ -57,6 +60,9 @@ def share_gpus(gpus: Sequence[str], each: int, workers: int | None) -> list[str]
 
 class Workers:
     """Each runs one job at a time on one thread, in `directory`, and writes what libraries print to `log`."""
+
+    sharing = 1
+    """How many workers take turns on a GPU."""
 
     def __init__(self, directory: Path, log: Path) -> None:
         self.directory, self.log = directory, log
@@ -87,7 +93,9 @@ class Workers:
             self.grow_to(workers or max(1, default_count(device) // ranks))
         else:
             # The first worker sees every GPU, and uses the first ones.
-            for gpus in share_gpus(self.call(lambda steps: None, _visible_gpus), ranks, workers)[1:]:
+            places = share_gpus(self.call(lambda steps: None, _visible_gpus), ranks, workers)
+            self.sharing = places.count(places[0])
+            for gpus in places[1:]:
                 self._idle.put(self._start(gpus))
         return len(self._all)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fp8gate.conf.schema import ParityConfig
-from fp8gate.stages.convergence.judging import device_hours, judge_convergence
+from fp8gate.stages.convergence.judging import device_hours, forked_gaps, in_percent, judge_convergence
 from fp8gate.validation.findings import Finding, Status, failed, first_worst
 from fp8gate.validation.pairs import EVALUATIONS, Pair
 from fp8gate.validation.rules import parity
@@ -16,25 +16,30 @@ SD_CONFIDENCE = 0.9
 MOST_PAIRS = 1000
 
 
-def judge_odds(pairs: Sequence[Pair], settings: ParityConfig) -> list[Finding]:
-    """A pass needs every evaluation to pass, so the odds are those of the one that stands worst."""
+def judge_odds(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pair] = ()) -> list[Finding]:
+    """A pass needs every estimate to pass, so the odds are those of the one that stands worst."""
     subject, margin = pairs[0].candidate.request.precision, settings.margin
     looks = [look for look in settings.planned_looks if look > 1]
-    estimates = [
-        parity.paired([each.gap(name) for each in pairs]) for name, _ in EVALUATIONS.values() if pairs[0].has(name)
-    ]
+    estimates = []
+    for metric in (name for name, _ in EVALUATIONS.values() if pairs[0].has(name)):
+        if forks:
+            forked = forked_gaps(pairs, forks, metric, parity.RISK_PER_LOOK)
+            estimates += [parity.paired(forked.on_line), parity.paired(forked.on_parabola)]
+        else:
+            estimates.append(parity.paired([each.gap(metric) for each in pairs]))
     noise = max(estimates, key=lambda each: each.upper)
     sd, largest_sd, gap = noise.sd, _largest_sd(noise), max(noise.mean, 0.0)
 
     def odds(sd: float, gap: float) -> float:
         return parity.odds_of_passing(sd, margin, looks, gap) if looks else 0.0
 
-    chance, hours = odds(sd, gap), device_hours(pairs)
+    chance, hours = odds(sd, gap), device_hours(forks or pairs)
     measured = f"over {len(pairs)} pairs the gap is {noise}, with an SD of {sd:.3f} (at most {largest_sd:.3f})"
+    measured += ", by forks" * bool(forks)
     outlook = (
         f"at a margin of {margin:g}% and up to {settings.planned_looks[-1]} pairs, a healthy candidate passes "
-        f"{_percent(odds(sd, 0))} of the time with no true gap, {_percent(chance)} with the gap measured, "
-        f"and {_percent(odds(largest_sd, gap))} if the SD is also at its largest"
+        f"{in_percent(odds(sd, 0))} of the time with no true gap, {in_percent(chance)} with the gap measured, "
+        f"and {in_percent(odds(largest_sd, gap))} if the SD is also at its largest"
     )
     needed = pairs_for_good_odds(sd, margin - gap, parity.risk_for(settings.all_looks))
     if needed is None:
@@ -104,8 +109,3 @@ def _largest_sd(estimate: parity.Estimate) -> float:
     from scipy.special import chdtri
 
     return estimate.sd * math.sqrt(estimate.freedom / float(chdtri(estimate.freedom, SD_CONFIDENCE)))
-
-
-def _percent(odds: float) -> str:
-    """A simulation cannot show certainty."""
-    return "over 99%" if odds > 0.99 else f"{odds:.0%}"

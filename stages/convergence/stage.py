@@ -2,42 +2,98 @@
 
 from collections.abc import Sequence
 
-from fp8gate.stages.convergence.judging import (
-    judge_baseline,
-    judge_convergence,
-    judge_metrics,
-    needs_more_seeds,
-    outlook,
-)
-from fp8gate.stages.paired_training import first_seeds, pair_requests, train_pairs
+from fp8gate.stages.convergence import design, judging
+from fp8gate.stages.paired_training import first_seeds
 from fp8gate.stages.protocol import Stage, Work, conforming
 from fp8gate.validation.arms import BASELINE, Request
 from fp8gate.validation.findings import Finding, Status, worst
 from fp8gate.validation.rules.pairing import judge_arms
 
+SEEDS_AT_ONCE = 8
+"""Under forks. Each seed holds three copies of the model and optimiser on disk until its forks have ended."""
+
 
 class Convergence(Stage):
     def expected(self, work: Work) -> Sequence[Request]:
-        return pair_requests(work.config.recipes, first_seeds(work.config), work.config.train.steps)
+        seeds = first_seeds(work.config)
+        return design.requests_for(work.config, dict.fromkeys(work.config.recipes, len(seeds)), seeds)
 
     def judge(self, work: Work, earlier: Sequence[Finding]) -> list[Finding]:
-        """Add pairs, look by look, for each recipe whose parity is still open."""
+        """Add seeds, look by look, for each recipe whose parity is still open."""
         config, settings = work.config, work.config.parity
+        if settings.design == "forks" and (why := design.why_no_forks(config)):
+            work.say(f"Note: parity is judged on whole runs, not on forks: {why}")
         latest: dict[str, list[Finding]] = {}
-        undecided = conforming(config, earlier)
+        spent_on: set[Request] = set()
+        whole_pairs = dict.fromkeys(conforming(config, earlier), 0)
         for look in settings.planned_looks:
-            paired = train_pairs(work, undecided, settings.planned_seeds[:look], config.train.steps)
-            undecided = []
+            seeds = settings.planned_seeds[:look]
+            for recipe in whole_pairs:
+                if not (design.uses_forks(config) and recipe in latest) or judging.needs_whole_runs(latest[recipe]):
+                    whole_pairs[recipe] = look
+            requests = design.requests_for(config, whole_pairs, seeds)
+            if not whole_pairs or not _within_budget(work, spent_on, requests):
+                break
+            spent_on.update(requests)
+            _train(work, requests, seeds)
+            still_open = {}
             with work.noting_errors(BASELINE):
-                for recipe, pairs in paired.items():
-                    latest[BASELINE] = judge_baseline([pair.baseline for pair in pairs], settings)
-                    latest[recipe] = (
-                        judge_convergence(pairs, settings) + judge_metrics(pairs, config) + judge_arms(pairs)
-                    )
-                    if worst(latest[BASELINE]) is Status.PASS and needs_more_seeds(latest[recipe]):
-                        undecided.append(recipe)
-                        work.say(outlook(latest[recipe], settings))
+                for recipe, count in whole_pairs.items():
+                    # No seed is ever dropped, so a recipe with a crashed arm is not judged at this look.
+                    if not all(each in work.arms for each in design.requests_for(config, {recipe: count}, seeds)):
+                        continue
+                    latest[BASELINE] = _judge_baselines(work, seeds)
+                    latest[recipe] = _judge_recipe(work, recipe, seeds, count)
+                    if worst(latest[BASELINE]) is Status.PASS and judging.needs_more_seeds(latest[recipe]):
+                        still_open[recipe] = count
+                        if look < settings.planned_looks[-1]:
+                            work.say(judging.outlook(latest[recipe], settings))
+            whole_pairs = still_open
         return [finding for found in latest.values() for finding in found]
 
 
 STAGE = Convergence()
+
+
+def _train(work: Work, requests: Sequence[Request], seeds: Sequence[int]) -> None:
+    config, forks = work.config, design.uses_forks(work.config)
+    names = ", ".join(dict.fromkeys(each.precision for each in requests))
+    doing = f"training {len(seeds)} x {config.train.steps} steps of {names}" + ", with forks" * forks
+    waiting = list(dict.fromkeys(each.seed for each in requests if each not in work.arms))
+    size = SEEDS_AT_ONCE if forks else len(seeds)
+    for first in range(0, len(waiting), size):
+        work.train([each for each in requests if each.seed in waiting[first : first + size]], doing)
+
+
+def _judge_baselines(work: Work, seeds: Sequence[int]) -> list[Finding]:
+    config = work.config
+    findings = judging.judge_baseline(
+        [work.arms[Request(BASELINE, seed, config.train.steps)] for seed in seeds], config.parity
+    )
+    if design.uses_forks(config):
+        (resumed,) = design.pairs_of(work, [design.resume_request(config, seeds[0])])
+        findings.append(judging.judge_resumed(resumed, config.parity))
+    return findings
+
+
+def _judge_recipe(work: Work, recipe: str, seeds: Sequence[int], whole_pairs: int) -> list[Finding]:
+    config = work.config
+    pairs = design.pairs_of(work, [Request(recipe, seed, config.train.steps) for seed in seeds[:whole_pairs]])
+    forks = design.pairs_of(work, design.fork_requests(config, [recipe], seeds)) if design.uses_forks(config) else []
+    found = judging.judge_convergence(pairs, config.parity, forks)
+    return found + judging.judge_metrics(pairs, config) + judge_arms(pairs, forks)
+
+
+def _within_budget(work: Work, spent_on: set[Request], requests: Sequence[Request]) -> bool:
+    """Reused arms count too, so that running a flow again gives the same verdict."""
+    budget, arms = work.config.parity.budget, [work.arms[each] for each in spent_on if each in work.arms]
+    if budget is None or not arms:
+        return True
+    spent = sum(arm.device_hours for arm in arms)
+    total = spent * sum(each.own_steps for each in {*spent_on, *requests}) / sum(arm.request.own_steps for arm in arms)
+    if total > budget:
+        work.say(
+            f"Note: parity has used {spent:.2g} device-hours, and its next look would bring that to {total:.2g}, "
+            f"over parity.budget={budget:g}"
+        )
+    return total <= budget

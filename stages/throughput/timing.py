@@ -1,5 +1,6 @@
 """Times rival kernels in one run. A GPU's clock follows its recent power draw, so only interleaved times compare."""
 
+import functools
 import itertools
 import random
 import statistics
@@ -9,7 +10,18 @@ from collections.abc import Callable, Mapping
 import torch
 
 Call = Callable[[], object]
+Before = Callable[[str], object]
 Timer = Callable[[Mapping[str, Call], list[str], int], list[float]]
+
+
+def clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _nothing(name: str) -> None:
+    return
 
 
 def seconds_per_call(
@@ -24,10 +36,14 @@ def seconds_per_call(
 
 
 def eager_samples(
-    calls: Mapping[str, Call], device: torch.device, *, rounds: int, launches: int
+    calls: Mapping[str, Call], device: torch.device, *, rounds: int, launches: int, before: Before = _nothing
 ) -> dict[str, list[float]]:
-    """Each contender's seconds per call in each round, Python included. Warm the calls up first."""
-    return _in_turns(_eagerly if device.type == "cuda" else _on_cpu, calls, rounds, launches)
+    """Each contender's seconds per call in each round, Python included. Warm the calls up first.
+
+    `before` gets a contender's name ahead of each of its turns, untimed. Every process draws the same order.
+    """
+    timer = functools.partial(_eagerly if device.type == "cuda" else _on_cpu, before=before)
+    return _in_turns(timer, calls, rounds, launches)
 
 
 def _in_turns(timer: Timer, calls: Mapping[str, Call], rounds: int, launches: int) -> dict[str, list[float]]:
@@ -39,7 +55,7 @@ def _in_turns(timer: Timer, calls: Mapping[str, Call], rounds: int, launches: in
     return samples
 
 
-def _eagerly(calls: Mapping[str, Call], order: list[str], launches: int) -> list[float]:
+def _eagerly(calls: Mapping[str, Call], order: list[str], launches: int, before: Before) -> list[float]:
     """A turn starts on an empty queue, or a slow host could hide behind the work of the contender before it.
 
     Its first call is untimed, and gives the host the lead that it has in a training loop.
@@ -48,6 +64,7 @@ def _eagerly(calls: Mapping[str, Call], order: list[str], launches: int) -> list
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
     for name in order:
+        before(name)
         calls[name]()
         start.record()
         for _ in range(launches):
@@ -58,13 +75,15 @@ def _eagerly(calls: Mapping[str, Call], order: list[str], launches: int) -> list
     return seconds
 
 
-def _on_cpu(calls: Mapping[str, Call], order: list[str], launches: int) -> list[float]:
-    marks = [time.perf_counter()]
+def _on_cpu(calls: Mapping[str, Call], order: list[str], launches: int, before: Before = _nothing) -> list[float]:
+    seconds = []
     for name in order:
+        before(name)
+        started = time.perf_counter()
         for _ in range(launches):
             calls[name]()
-        marks.append(time.perf_counter())
-    return [end - start for start, end in itertools.pairwise(marks)]
+        seconds.append(time.perf_counter() - started)
+    return seconds
 
 
 def _on_gpu(calls: Mapping[str, Call], order: list[str], launches: int) -> list[float]:

@@ -59,7 +59,10 @@ def train_arm(
     unread: dict[int, dict[str, Tensor]] = {}
     for step in range(trainer.steps_done + 1, train.steps + 1):
         watcher = hooks.watch(step)
-        unread[step] = probes.step(sink, watcher) if probes.is_due(step) else trainer.step(watcher)
+        if probes.is_due(step):
+            unread[step] = probes.step(sink, watcher)
+        else:
+            unread[step] = trainer.unwatched_step() if watcher is nullcontext else trainer.step(watcher)
         if step % STEPS_PER_REPORT and step not in evaluations and not hooks.pauses_after(step):
             continue
         finite = _report(unread, sink)

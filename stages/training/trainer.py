@@ -107,6 +107,10 @@ class Trainer:
         self.steps_done += 1
         return {"train/loss": loss, "train/gradient_norm": norm} | routing.of_step()
 
+    def unwatched_step(self) -> dict[str, Tensor]:
+        """A step that no probe looks at."""
+        return self.step()
+
     def update(self) -> Tensor:
         """Clip the gradients and apply them. Returns their norm before clipping."""
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.config.train.gradient_clip)

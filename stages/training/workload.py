@@ -39,8 +39,8 @@ class Workload:
         return self.data.batch_size * (self.data.sequence_length or 1)
 
 
-def open_workload(config: Config, device: torch.device) -> Workload:
-    data = open_source(config)
+def open_workload(config: Config, device: torch.device, data: Source | None = None) -> Workload:
+    data = data or open_source(config)
     return Workload(
         model=functools.partial(_build, config, data.vocabulary, device),
         data=data,

@@ -1,7 +1,10 @@
 """The real flow, stages and stores, with workers that make their arms and findings up."""
 
+import functools
 import os
+import shutil
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -51,7 +54,7 @@ class MadeUpWorkers(Workers):
         if function is run_job:
             status = Status.FAIL if name in self.failing else Status.PASS
             return [Finding(name.split()[0], "made_up", recipe, status, "made up") for recipe in job.recipes]
-        return self.write_arm(config, job.request, arguments[2])
+        return self.write_arm(config, job, arguments[2])
 
     def survey(self, config):
         return Setup(
@@ -67,8 +70,14 @@ class MadeUpWorkers(Workers):
             emulated=config.recipes,
         )
 
-    def write_arm(self, config, request, folder):
+    def write_arm(self, config, job, folder):
+        request, manifest = job.request, {"seconds": 1.0, "bf16_steps": 1, "fp8_share": 0.9}
+        for step in job.saved_steps:
+            (job.trunk / str(step)).mkdir()
+            manifest["trunk"] = {"name": job.trunk.name, "steps": list(job.saved_steps)}
+        assert not request.fork or job.trunk.is_dir()
         gap = 0 if request.precision == "bf16" else self.gaps.get(request.precision, QUIET)[request.seed % 8]
+        gap = gap(request.fork) if callable(gap) else gap
         losses = np.linspace(5, 2 + 0.01 * (request.seed % 8), request.steps + 1) * np.exp(gap / 100)
         evaluated, ladder = [0, request.steps], config.stability.ladder
         if request.variant == LADDER:
@@ -80,7 +89,7 @@ class MadeUpWorkers(Workers):
                 writer(step, {"train/loss": losses[step], "train/gradient_norm": 1.0} | ranges)
             for step in evaluated:
                 writer(step, dict.fromkeys(("held_out/loss", "held_out/loss_in_bf16"), losses[step]))
-            writer.finish({"seconds": 1.0, "bf16_steps": 1, "fp8_share": 0.9}, [])
+            writer.finish(manifest, [])
 
     def trained(self, precision):
         return sum(count for name, count in self.calls.items() if name.startswith(f"{precision} seed"))
@@ -212,12 +221,13 @@ def test_a_refusal_is_a_crashed_run_whose_message_has_no_credentials(prefect_cli
 
 def test_calibrate_is_a_flow_on_the_same_tasks_and_trains_a_damaged_arm_again(run, project):
     first = run(workers := MadeUpWorkers(), "recipes=[delayed]", calibrating=True)
-    assert (workers.trained("bf16"), workers.trained("delayed"), list(first.states)) == (5, 8, ["calibration"])
-    damaged = max(project.home.glob("arms/bf16-seed1000000-*/metrics.jsonl"), key=os.path.getmtime)
+    assert (workers.trained("bf16"), workers.trained("delayed"), list(first.states)) == (6, 33, ["calibration"])
+    assert found(first.report, "design")["delayed"].details["settings"] == ["parity.design=whole"]
+    damaged = min(project.home.glob("arms/bf16-seed1000000-*/metrics.jsonl"), key=os.path.getmtime)
     damaged.write_text("")
     workers.troubles["bf16 seed 1000000, 40 steps"] = [WorkerLost("killed")]
     assert run(workers, "recipes=[delayed]", calibrating=True).report.findings == first.report.findings
-    assert workers.trained("bf16") == 7
+    assert workers.trained("bf16") == 8
 
 
 def test_run_and_gate_say_what_was_judged_and_a_crash_holds_back_its_own_recipe_alone(run, project, capsys):
@@ -243,3 +253,50 @@ def test_an_edit_before_the_survey_gives_no_evidence_for_the_commit(run, project
     with pytest.raises(CannotJudge, match="changed while the flow was starting"):
         run(workers)
     project.git("checkout", "notes")
+
+
+FORKS = ("parity.design=forks", "stages=[convergence,stability]")
+
+
+def on_a_line(at_start, whole_noise, early_harm=0.0):
+    """By seed, the gap as a function of the fork's step. Only whole runs are noisy."""
+
+    def gap(sign, fork):
+        line = at_start * (40 - (fork or 1)) / 39 + sign * 0.001
+        return line if fork else line + early_harm + sign * whole_noise
+
+    return [functools.partial(gap, sign) for sign in (1, -1, 0, 1, -1, 0, 1, -1)]
+
+
+def test_forks_decide_where_whole_runs_cannot_and_share_a_cached_trunk(run, project):
+    workers = MadeUpWorkers({"delayed": on_a_line(0.6, 0.9), "rowwise": on_a_line(1.05, 0.9)})
+    first = run(workers, *FORKS, "recipes=[delayed]")
+    parity = found(first.report, "parity")["delayed"]
+    assert (first.state.name, parity.value, parity.details["runs"]) == ("Passed", pytest.approx(0.6), 3)
+    assert (workers.trained("bf16"), workers.trained("delayed")) == (3 + 1, 3 * 4)
+    assert "gap against the fork" in Path(first.report.extra["reports"], "report.html").read_text()
+
+    # Each of rowwise's forks is under the margin, but the line through them ends over it.
+    assert found(run(workers, *FORKS).report, "parity")["rowwise"].status == "fail"
+    assert (workers.trained("bf16"), workers.trained("delayed")) == (4, 12)
+
+    shutil.rmtree(project.home / "trunks")
+    calls = workers.calls.total()
+    run(workers, *FORKS)
+    assert workers.calls.total() == calls
+    assert run(workers, *FORKS, "recipes=[delayed,blockwise]").state.name == "Passed"
+    assert (workers.trained("bf16"), workers.trained("delayed")) == (4 + 3, 12)
+
+
+def test_harm_before_the_first_fork_brings_more_whole_runs_and_no_pass(run):
+    outcome = run(MadeUpWorkers({"delayed": on_a_line(0.2, 0.9, early_harm=1)}), *FORKS, "recipes=[delayed]")
+    parity = found(outcome.report, "parity")["delayed"]
+    assert (outcome.state.name, len(parity.details["whole_gaps"])) == ("Inconclusive", 8)
+    assert "parity.design=whole" in parity.message
+
+
+@pytest.mark.parametrize(("arms", "pairs", "state"), [(25, 8, "Inconclusive"), (40, 16, "Passed")])
+def test_a_budget_takes_further_looks_while_they_fit(run, arms, pairs, state):
+    budget = (f"parity.budget={arms / 3600}", "stages=[convergence]", "recipes=[delayed]")
+    outcome = run(MadeUpWorkers({"delayed": [1.0, 0.0] * 4}), *budget)
+    assert (outcome.state.name, found(outcome.report, "parity")["delayed"].details["runs"]) == (state, pairs)

@@ -14,8 +14,10 @@ from fp8gate.pipelines.jobs.engine import survey
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.conformance.stage import judge_conformance
 from fp8gate.stages.training.engines.protocol import ArmJob
-from fp8gate.validation.arms import Request, read_arm
-from fp8gate.validation.findings import Status
+from fp8gate.validation.arms import Request, fork_at, read_arm
+from fp8gate.validation.findings import Report, Status
+from fp8gate.validation.pairs import Pair
+from fp8gate.validation.rules.pairing import judge_arms
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.slow
@@ -145,3 +147,17 @@ def test_calibration_states_the_odds_and_rejects_its_control(tmp_path):
     assert found["odds"]["details"]["largest_sd"] <= found["odds"]["value"] <= found["odds"]["details"]["no_gap"]
     assert found["control"]["message"].startswith("the probes reject the degraded control")
     assert not (tmp_path / "home" / "mlflow.db").exists()
+
+
+def test_the_hugging_face_example_forks_from_its_baselines_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := copy_of("hf_trainer", tmp_path / "tree"))
+    config, trunk = load_config(["train.steps=24"], folder / "fp8gate.yaml"), tmp_path / "home" / "trunks" / "one"
+    setup, arms = survey(None, config), []
+    for precision, variant, steps in (("bf16", "", (4, 8)), ("bf16", fork_at(8), ()), ("tensorwise", fork_at(8), ())):
+        job = ArmJob(request=Request(precision, 0, 24, variant), trunk=trunk, saved_steps=steps)
+        train(lambda steps: None, config, setup, job, arm := tmp_path / "home" / "arms" / str(len(arms)))
+        arms.append(read_arm(arm))
+    baseline, resumed, fork = (arm.final("held_out/loss") for arm in arms)
+    assert baseline == resumed != fork
+    assert (arms[2].manifest["bf16_steps"], arms[2].manifest["steps_done"]) == (8, 16)
+    assert Report(arms[2].findings + judge_arms([], [Pair(arms[2], arms[0])])).verdict == "pass"

@@ -73,6 +73,8 @@ class Evidence:
     long_steps: int = 0
     pairs: int = 0
     """At the first look."""
+    forks: list[float] = field(default_factory=list)
+    """The shares of the steps at which parity forked; empty if it was judged on whole runs."""
     parameters: int = 0
     backends: dict[str, str] = field(default_factory=dict)
     """By recipe."""
@@ -129,6 +131,13 @@ class Evidence:
     def excuse(self) -> Decision | None:
         """What lifts this flow's failure: a waiver, or the approval of a baseline that was its only fault."""
         return self.waiver or (self.approval if self.failed == [APPROVED_BASELINE] else None)
+
+    @property
+    def design(self) -> str:
+        return "forks" if self.forks else "whole"
+
+    def forks_after(self, latest: Sequence[float]) -> bool:
+        return any(own > most for own, most in zip(self.forks, latest, strict=False))
 
     @property
     def seeds_seen(self) -> list[int]:

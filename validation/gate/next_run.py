@@ -1,5 +1,6 @@
 """The settings of the flow that the gate is missing."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 
 from fp8gate.validation.findings import Status
@@ -36,6 +37,10 @@ def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> I
     if flow.margin is None or flow.margin > policy.largest_margin:
         yield f"parity.margin={policy.largest_margin:g}"
     yield from _for_floors(flow, policy)
+    if policy.design:
+        yield f"parity.design={policy.design}"
+    if flow.forks_after(policy.latest_forks) or any(map(operator.lt, policy.latest_forks, usual.latest_forks)):
+        yield f"parity.forks={_listed(policy.latest_forks)}"
     if flow.pairs < policy.least_pairs:
         yield f"parity.looks={_listed([policy.least_pairs * times for times in (1, 2, 4)])}"
     elif flow.stages.get(CONVERGENCE) == Status.INCONCLUSIVE and flow.seeds:

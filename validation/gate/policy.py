@@ -25,6 +25,10 @@ class Policy:
     least_steps: int = 0
     least_long_steps: int = 0
     least_pairs: int = 0
+    design: str | None = None
+    """`forks` or `whole`; by default, either."""
+    latest_forks: tuple[float, ...] = (0.1, 0.2, 0.6)
+    """Later forks see less of the harm that is done early."""
     least_parameters: int = 0
     least_fp8_share: float = 0.0
     least_fp8_step_share: float = 0.0
@@ -53,6 +57,10 @@ class Policy:
             raise ValueError(f"stages must list some of {', '.join(ALL_STAGES)}; got {list(self.stages)}")
         if not self.serving_variants or not set(self.serving_variants) <= set(serving.VARIANTS):
             raise ValueError(f"serving_variants must list some of {', '.join(serving.VARIANTS)}")
+        if self.design not in (None, "forks", "whole"):
+            raise ValueError(f"design must be forks or whole, got {self.design!r}")
+        if len(self.latest_forks) != 3:
+            raise ValueError("latest_forks must list three shares of the steps, as parity.forks does")
         if not 0 < self.largest_margin <= 100:
             raise ValueError(f"largest_margin must be above 0 and at most 100, got {self.largest_margin}")
 
@@ -161,6 +169,11 @@ def shortfalls(flow: Evidence, policy: Policy) -> Iterator[str]:
         yield f"it left out {', '.join(missing)}"
     if flow.margin is None or not flow.margin <= policy.largest_margin:
         yield f"its margin is {flow.margin}%, above {policy.largest_margin:g}%"
+    if CONVERGENCE in policy.stages:
+        if policy.design not in (None, flow.design):
+            yield f"its parity design is {flow.design}, not {policy.design}"
+        if flow.forks_after(policy.latest_forks):
+            yield f"it forked at {flow.forks} of the steps, later than {list(policy.latest_forks)}"
     if SERVING in policy.stages and SERVING in flow.stages:
         largest = dict.fromkeys(("loss", "kl"), policy.largest_margin)
         largest |= {"accuracy": policy.largest_accuracy_margin, "agreement": policy.largest_agreement_margin}

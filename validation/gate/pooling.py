@@ -27,15 +27,16 @@ def pool(new: Evidence, flows: Iterable[Evidence]) -> Pool | None:
     looked = (flow for flow in flows if flow.seeds_seen and same_trial(new, flow) and not flow.waiver)
     # A request that is repeated gets the plan that it got before, and so the same verdict.
     earlier = list(takewhile(lambda flow: flow.asked != new.asked, looked))
-    taken = {look for flow in earlier for look in _looks(flow.seeds, flow.looks)}
-    if taken <= _looks(new.seeds, new.looks):
+    taken = {look for flow in earlier for look in _looks(flow, flow.seeds, flow.looks)}
+    if taken <= _looks(new, new.seeds, new.looks):
         return None
     seen = list(dict.fromkeys(seed for flow in earlier for seed in flow.seeds_seen))
     seeds = tuple(dict.fromkeys([*seen, *new.seeds]))
     sizes = {len({*seen, *new.seeds[:look]}) for look in new.looks}
     looks = tuple(sorted(sizes - {len(seen)} or sizes))
-    return Pool(seeds, looks, len(taken - _looks(seeds, looks)), len(seen))
+    return Pool(seeds, looks, len(taken - _looks(new, seeds, looks)), len(seen))
 
 
-def _looks(seeds: Sequence[int], counts: Sequence[int]) -> set[frozenset[int]]:
-    return {frozenset(seeds[:count]) for count in counts}
+def _looks(flow: Evidence, seeds: Sequence[int], counts: Sequence[int]) -> set[object]:
+    """The same seeds under another design, or with other forks, are another chance to pass."""
+    return {(tuple(flow.forks), frozenset(seeds[:count])) for count in counts}

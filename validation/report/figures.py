@@ -9,11 +9,12 @@ import numpy as np
 
 from fp8gate.validation.arms import BASELINE, TRAIN_LOSS, Arm
 from fp8gate.validation.findings import Finding, Status
-from fp8gate.validation.report.charts import Interval, Line, interval_chart, legend, line_chart
+from fp8gate.validation.report.charts import MOST_DOTS, Interval, Line, interval_chart, legend, line_chart
 from fp8gate.validation.report.layers import heat_maps, read_layers
 from fp8gate.validation.report.markup import Markup, tag
 from fp8gate.validation.report.outcome import Outcome, PastFlow, bounds, interval
 from fp8gate.validation.rules import parity
+from fp8gate.validation.rules.forks import extended
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 """Distinct for colour-blind readers."""
@@ -54,6 +55,29 @@ def gaps(outcome: Outcome) -> Iterator[Markup]:
         "the margin to pass. Small dots are seeds. A check named in_bf16 evaluates the same weights in BF16."
     )
     yield interval_chart("loss gap", rows, margin, f"margin, {margin:g}%", origin=0)
+    if forked := [each for each in outcome.gaps if each.check == "parity" and "fork_gaps" in each.details]:
+        yield _note(
+            "A fork leaves its seed's BF16 run at that step, and ends in FP8. Faint lines are seeds, and dots their "
+            "means. The hollow dot is the mean of the whole runs. The dashed lines are the line through the last two "
+            "forks and the parabola through all three: at their left end, both must be surely under the margin."
+        )
+        colours = _colours(outcome)
+        yield tag("div", *(_forks(each, colours.get(each.subject, NEUTRAL)) for each in forked), class_="pair")
+
+
+def _forks(finding: Finding, colour: str) -> Markup:
+    start, *steps = finding.details["fork_steps"]
+    gaps, whole = (np.array(finding.details[key], dtype=float) for key in ("fork_gaps", "whole_gaps"))
+    means, across = gaps.mean(axis=0), np.linspace(start, steps[-1], MOST_DOTS + 1)
+    lines = [Line(steps, row, colour, faint=True) for row in gaps]
+    for first in (0, 1):
+        curve = [float(extended(steps[first:], means[first:], step)) for step in across]
+        lines.append(Line(across, curve, colour, dashed=True))
+    notes = [f"{mean:+.3f}% from step {step}" for step, mean in zip(steps, means, strict=True)]
+    lines.append(Line(steps, means, colour, notes=notes))
+    lines.append(Line([start], [whole.mean()], colour, notes=[f"{whole.mean():+.3f}% in whole runs"], hollow=[True]))
+    title = f"{finding.subject}: gap against the fork's step, %"
+    return line_chart(title, lines, "first step in FP8", level=finding.limit)
 
 
 def layers(outcome: Outcome) -> Iterator[Markup]:
@@ -97,6 +121,7 @@ def speedups(outcome: Outcome) -> Iterator[Markup]:
         rows.append(_row(each, name, ".2f", "x", "emulated" if emulated else each.status))
     if rows:
         text = "Whole training steps, as a multiple of BF16's speed, with 99% bounds."
+        text += f" {outcome.timed}" * bool(outcome.timed)
         emulation = " Emulated timings say nothing about FP8 hardware, and never gate."
         yield _note(text + emulation * any(row.status == "emulated" for row in rows))
         yield interval_chart("speed-up", rows, 1.0, "BF16", origin=0)

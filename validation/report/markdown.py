@@ -29,6 +29,8 @@ def render_markdown(outcome: Outcome) -> str:
         blocks.append(markdown_table(served))
     if outcome.recipes and outcome.facts.emulated:
         blocks.append("\\" + EMULATED)
+    if outcome.timed:
+        blocks.append(_cell(outcome.timed))
     news = [f"**ERROR** {_code(error)}" for error in report.errors]
     news += [f"**{each.status.upper()}** {_code(f'{each.subject}: {each.message}')}" for each in outcome.news]
     blocks += _section("Findings", news) + _section("Not tested", map(_code, outcome.untested()))

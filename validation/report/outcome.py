@@ -84,6 +84,12 @@ class Outcome:
         return [each for each in self.report.findings if each.check in EVALUATIONS and each.value is not None]
 
     @property
+    def timed(self) -> str:
+        """A sentence on the step behind the speed-ups, unless it is the model's own, uncompiled."""
+        timed = next((each.details["timed"] for each in self.speeds if each.details.get("timed")), None)
+        return f"The speed-ups are of this step: {timed}." if timed else ""
+
+    @property
     def speeds(self) -> list[Finding]:
         return [each for each in self.report.findings if each.check == "speed" and each.value is not None]
 

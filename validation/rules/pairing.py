@@ -16,40 +16,44 @@ UNSEEN = (
 )
 SHARED = ("config", "tokens", "topology", "hardware", "versions")
 """What the two arms of a pair must have in common."""
+SHARED_WITH_A_FORK = ("topology", "hardware", "versions")
+"""A fork sees fewer tokens, and starts at another learning rate."""
 
 
-def judge_arms(pairs: Sequence[Pair]) -> list[Finding]:
+def judge_arms(pairs: Sequence[Pair], forks: Sequence[Pair] = ()) -> list[Finding]:
     """Nothing for the arms of fp8gate's own loop."""
-    if "attached" not in pairs[0].candidate.manifest:
+    first = (*pairs, *forks)[0].candidate
+    if "attached" not in first.manifest:
         return []
-    subject = pairs[0].candidate.request.precision
-    checks = {"attestation": _attestation(pairs), "pairing": _pairing(pairs)}
+    subject = first.request.precision
+    checks = {"attestation": _attestation([*pairs, *forks]), "pairing": _pairing(pairs, forks)}
     return [Finding(CONVERGENCE, check, subject, *outcome) for check, outcome in checks.items()]
 
 
 def _attestation(pairs: Sequence[Pair]) -> tuple[Status, str]:
-    for arm in (each for pair in pairs for each in (pair.candidate, pair.baseline)):
+    arms = dict.fromkeys(each for pair in pairs for each in (pair.candidate, pair.baseline))
+    for arm in arms:
         if not arm.manifest["attached"]:
             return Status.WARN, f"unattested: {UNSEEN}"
         if not arm.manifest["attested"]:
             cure = "commit it, install it, or name its folder in engine.inputs"
             return Status.WARN, f"unattested: in {arm.request}, {arm.manifest['foreign'][0]}; {cure}"
-    return Status.PASS, f"attach saw all {2 * len(pairs)} arms run this tree's code"
+    return Status.PASS, f"attach saw all {len(arms)} arms run this tree's code"
 
 
-def _pairing(pairs: Sequence[Pair]) -> tuple[Status, str]:
-    for pair in pairs:
+def _pairing(pairs: Sequence[Pair], forks: Sequence[Pair]) -> tuple[Status, str]:
+    for pair in (*pairs, *forks):
         candidate, baseline = pair.candidate, pair.baseline
         if _same_losses(candidate, baseline):
             return Status.FAIL, f"the trainer ignores the FP8 flag: {candidate.request} has its baseline's every loss"
-        for key in SHARED:
+        for key in SHARED_WITH_A_FORK if candidate.request.fork else SHARED:
             if (ours := candidate.manifest.get(key)) != (theirs := baseline.manifest.get(key)):
                 if isinstance(ours, dict) and isinstance(theirs, dict):
                     key = next(each for each in (*ours, *theirs) if ours.get(each) != theirs.get(each))
                     ours, theirs = ours.get(key), theirs.get(key)
                 differs = f"{candidate.request} has {key} {ours}, and its baseline {theirs}"
                 return Status.INCONCLUSIVE, f"{differs}; the arms must differ in precision only"
-    for one, other in itertools.combinations((pair.baseline for pair in pairs), 2):
+    for one, other in itertools.combinations(dict.fromkeys(pair.baseline for pair in (*pairs, *forks)), 2):
         start, other_start = ([arm.manifest.get(key) for key in ("seed", "first_batch")] for arm in (one, other))
         if _same_losses(one, other) or (start == other_start and one.manifest["attached"]):
             seeds = f"seeds {one.request.seed} and {other.request.seed}"
@@ -66,4 +70,7 @@ def _pairing(pairs: Sequence[Pair]) -> tuple[Status, str]:
 
 
 def _same_losses(one: Arm, other: Arm) -> bool:
-    return bool(np.array_equal(one.curves[TRAIN_LOSS].values, other.curves[TRAIN_LOSS].values))
+    """From the fork on, if `one` is a fork."""
+    ours, theirs = (arm.curves[TRAIN_LOSS] for arm in (one, other))
+    fork = one.request.fork or -1
+    return bool(np.array_equal(ours.values[ours.steps > fork], theirs.values[theirs.steps > fork]))

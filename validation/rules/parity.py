@@ -1,8 +1,9 @@
 """Does the candidate end as well as the baseline? Gaps and margins are in percent of the baseline's loss."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,8 +17,10 @@ RISK_PER_LOOK = 0.01
 PLANNED_LOOKS = 3
 GROSS_GAP_PERCENT = 3.0
 """Fails with too few runs for a bound. Three times the widest spread over seeds measured on small models."""
-MOST_SEEDS = 10_000
+MOST_SEEDS = 1000
 """A gap that this many seeds would not settle is called too close to the margin."""
+SIMULATIONS = 4000
+MUCH_BETTER = "the candidate is better by more than the margin, so check that the arms differ in precision only"
 
 
 def gap(candidate: ArrayLike, baseline: ArrayLike) -> Floats:
@@ -102,24 +105,76 @@ def welch(
     return Estimate(difference, math.sqrt(sum(of_means)), freedom, runs, risk)
 
 
-def runs_to_settle(estimate: Estimate, margin: float) -> int | None:
-    """How many runs in all would put the interval on one side of the margin, if mean and SD hold."""
-    counts = np.arange(estimate.runs + 1, MOST_SEEDS)
-    freedom = (counts - 1) * estimate.freedom / (estimate.runs - 1)
-    enough = _t_quantile(freedom, estimate.risk) * estimate.sd / np.sqrt(counts) < abs(margin - estimate.mean)
-    return int(counts[enough][0]) if enough.any() else None
+def _foreseen(estimate: Estimate, counts: Sequence[int]) -> Iterator[tuple[Floats, Floats]]:
+    """Simulated lower and upper bounds at each of these rising counts, as more runs join those already seen.
+
+    Each simulation draws its own true gap and SD from what the runs so far leave possible.
+    """
+    random, seen = np.random.default_rng(0), estimate.runs
+    squares = np.full(SIMULATIONS, estimate.sd**2 * (seen - 1))
+    sd = np.sqrt(squares / random.chisquare(seen - 1, SIMULATIONS))
+    truth, mean = random.normal(estimate.mean, sd / math.sqrt(seen)), np.full(SIMULATIONS, estimate.mean)
+    for count in counts:
+        new = count - seen
+        step = random.normal(truth, sd / math.sqrt(new)) - mean
+        squares = squares + sd**2 * random.gamma((new - 1) / 2, 2, SIMULATIONS) + step**2 * seen * new / count
+        mean, seen = mean + step * new / count, count
+        reach = _t_quantile(count - 1, estimate.risk) * np.sqrt(squares / (count - 1) / count)
+        yield mean - reach, mean + reach
+
+
+def runs_to_settle(estimate: Estimate, margin: float) -> tuple[int | None, int | None, int | None]:
+    """The runs in all by which the gap is settled with odds of 10%, 50% and 90%. None is over `MOST_SEEDS`."""
+    counts = sorted({round(each) for each in np.geomspace(estimate.runs + 1, max(MOST_SEEDS, estimate.runs + 1))})
+    odds = [np.mean((upper < margin) | (lower > margin)) for lower, upper in _foreseen(estimate, counts)]
+    few, likely, many = (
+        next((count for count, chance in zip(counts, odds, strict=True) if chance >= wanted), None)
+        for wanted in (0.1, 0.5, 0.9)
+    )
+    return few, likely, many
+
+
+def odds_from_here(estimate: Estimate, margin: float, looks: Sequence[int]) -> float:
+    """The chance that an open gap passes at one of the looks still to come, given what has been measured."""
+    return _share_passed(_foreseen(estimate, [look for look in looks if look > estimate.runs]), margin)
+
+
+def _share_passed(bounds: Iterable[tuple[Floats, Floats]], margin: float) -> float:
+    passed, failed = np.zeros(SIMULATIONS, dtype=bool), np.zeros(SIMULATIONS, dtype=bool)
+    for lower, upper in bounds:
+        passed |= ~failed & (upper < margin)
+        failed |= lower > margin
+    return float(passed.mean())
+
+
+def advise(estimate: Estimate, margin: float, hours_per_run: float | None) -> tuple[str, dict[str, Any]]:
+    """What more seeds would do for an open gap, in words and as details of its finding."""
+    if not math.isfinite(estimate.sd):
+        return "a gap is not finite", {"runs_to_settle": None}
+    few, likely, many = runs_to_settle(estimate, margin)
+    details = {"runs_to_settle": likely, "runs_to_settle_range": [few, many]}
+    if likely is None:
+        return "the gap is too close to the margin for more seeds to settle it", details
+    if estimate.mean >= margin and estimate.lower > 0:
+        return "the gap is real and its mean is over the margin, so more seeds will most likely fail it", details
+    most = f"{many}" if many else f"over {MOST_SEEDS:,}"
+    advice = f"at an SD of {estimate.sd:.2g}, between {few} and {most} seeds in all would settle it, and {likely} have "
+    advice += "even odds"
+    if hours_per_run is not None:
+        advice += f" ({(likely - estimate.runs) * hours_per_run:.2g} more device-hours)"
+    return advice + ", more likely as a failure" * (estimate.mean >= margin), details
 
 
 def odds_of_passing(sd: float, margin: float, looks: Sequence[int], true_gap: float = 0.0) -> float:
     """The chance that a candidate passes at one of the looks, by simulation with normal noise."""
-    gaps = np.random.default_rng(0).normal(true_gap, sd, (4000, max(looks)))
-    passed, open_ = np.zeros(len(gaps), dtype=bool), np.ones(len(gaps), dtype=bool)
-    for count in looks:
+    gaps, risk = np.random.default_rng(0).normal(true_gap, sd, (SIMULATIONS, max(looks))), risk_for(len(looks))
+
+    def bounds(count: int) -> tuple[Floats, Floats]:
         seen = gaps[:, :count]
-        reach = _t_quantile(count - 1, risk_for(len(looks))) * seen.std(axis=1, ddof=1) / math.sqrt(count)
-        passed |= open_ & (seen.mean(axis=1) + reach < margin)
-        open_ &= ~passed & (seen.mean(axis=1) - reach <= margin)
-    return float(passed.mean())
+        reach = _t_quantile(count - 1, risk) * seen.std(axis=1, ddof=1) / math.sqrt(count)
+        return seen.mean(axis=1) - reach, seen.mean(axis=1) + reach
+
+    return _share_passed(map(bounds, looks), margin)
 
 
 def judge_parity(
@@ -134,7 +189,7 @@ def judge_parity(
     """`measured` names the loss and the runs, as in "held-out loss at step 500 over 5 pairs"."""
     status = estimate.against(margin)
     message = f"{measured}: gap {estimate}, margin {margin:g}%"
-    details: dict[str, float | None] = {
+    details: dict[str, Any] = {
         "lower": estimate.lower,
         "upper": estimate.upper,
         "sd": estimate.sd,
@@ -143,14 +198,8 @@ def judge_parity(
     if status is Status.FAIL:
         message += "; the candidate is worse by more than the margin"
     elif status is Status.INCONCLUSIVE:
-        needed = details["runs_to_settle"] = runs_to_settle(estimate, margin)
-        if needed is None:
-            message += "; the gap is too close to the margin for more seeds to settle it"
-        else:
-            message += f"; at an SD of {estimate.sd:.2f}, about {needed} seeds in all would settle it"
-            if hours_per_run is not None:
-                message += f" ({(needed - estimate.runs) * hours_per_run:.2g} more device-hours)"
+        advice, figures = advise(estimate, margin, hours_per_run)
+        message, details = f"{message}; {advice}", details | figures
     elif estimate.mean < -margin:
-        status = Status.WARN
-        message += "; the candidate is better by more than the margin, so check that the arms differ in precision only"
+        status, message = Status.WARN, f"{message}; {MUCH_BETTER}"
     return Finding(CONVERGENCE, check, subject, status, message, estimate.mean, margin, details=details)

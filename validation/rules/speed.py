@@ -2,12 +2,13 @@
 
 import math
 import statistics
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from fp8gate.validation.findings import Finding, Status
-from fp8gate.validation.rules.parity import Estimate, welch
+from fp8gate.validation.rules.parity import Estimate, gap, paired, welch
 from fp8gate.validation.stage_names import THROUGHPUT
 
 UNKNOWN = ("unknown", "the profile missed kernels, or another process on the GPU disturbed it")
@@ -61,15 +62,25 @@ def _percent(log_ratio: float) -> float:
     return 100 * math.expm1(min(log_ratio / 100, 100))
 
 
+def log_speedup(in_bf16: Sequence[float], own: Sequence[float]) -> Estimate:
+    """100 ln(speed-up), from seconds that are paired by round or by seed."""
+    return paired(gap(in_bf16, own))
+
+
+def step_key(timed: str) -> float:
+    """Stands for a description of what was timed among MLflow's metrics, which are numbers."""
+    return float(zlib.crc32(timed.encode()))
+
+
 def judge_speed(
     subject: str,
     log_ratio: Estimate,
     rates: dict[str, float],
     emulated: bool,
     least: float | None,
-    cause: tuple[str, str] = UNKNOWN,
+    cause: tuple[str, str] | None = UNKNOWN,
 ) -> Finding:
-    """`log_ratio` is 100 ln(speed-up), paired by round. `cause` is what `explain` gives."""
+    """`log_ratio` is what `log_speedup` gives, and `cause` what `explain` gives, or None if none was looked for."""
     speedup, lower, upper = (math.exp(each / 100) for each in (log_ratio.mean, log_ratio.lower, log_ratio.upper))
     message = f"{speedup:.2f} times BF16's speed [{lower:.2f}, {upper:.2f}]; {describe_rates(rates)}"
     details: dict[str, object] = {**rates, "lower": lower, "upper": upper, "emulated": emulated}
@@ -81,15 +92,17 @@ def judge_speed(
         message += f"; the least allowed is {least:g}"
     else:
         status = Status.PASS if lower > 1 else Status.WARN
-    if status is not Status.PASS or not lower > 1:
+    if cause is None:
+        message += "" if lower > 1 else "; not shown to be faster"
+    elif status is not Status.PASS or not lower > 1:
         why = "; cannot tell why" if cause == UNKNOWN else f", mainly through {cause[0]}"
         message += f"; {'held back' if lower > 1 else 'not faster'}{why}: {cause[1]}"
-    details |= {} if cause == UNKNOWN else {"cause": cause[0]}
+    details |= {"cause": cause[0]} if cause and cause != UNKNOWN else {}
     return Finding(THROUGHPUT, "speed", subject, status, message, speedup, least, details=details)
 
 
 def describe_rates(rates: dict[str, float]) -> str:
-    return (
-        f"{rates['tokens_per_second']:,.0f} tokens/s, {1000 * rates['step_seconds']:.1f} ms a step, "
-        f"peak {rates['peak_bytes'] / 2**20:,.0f} MiB"
-    )
+    step = f"{1000 * rates['step_seconds']:.1f} ms a step"
+    if "tokens_per_second" not in rates:
+        return step
+    return f"{rates['tokens_per_second']:,.0f} tokens/s, {step}, peak {rates['peak_bytes'] / 2**20:,.0f} MiB"

@@ -16,6 +16,7 @@ from fp8gate.conf.schema import Config
 from fp8gate.stages.conformance.alone.suites import save_layer
 from fp8gate.stages.conformance.in_model.reductions import check_model_reductions
 from fp8gate.stages.training.arm import Probes, evaluate
+from fp8gate.stages.training.graph_replay import ReplayingTrainer
 from fp8gate.stages.training.probes.gemm_check import error_and_gain
 from fp8gate.stages.training.trainer import Trainer, blocks_of
 from fp8gate.validation.findings import Finding, Status, failed
@@ -81,6 +82,7 @@ def _reduction(trainer: Trainer, subject: str) -> list[Finding]:
 def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., Finding]) -> list[Finding]:
     with new_trainer(config) as trainer:
         start, has_blocks = trainer.weights(), bool(blocks_of(trainer.model))
+        replays = isinstance(trainer, ReplayingTrainer)
         _train(trainer, INTERRUPTION)
         saved = copy.deepcopy(trainer.state_dict())
         plain, amaxes = _train(trainer, STEPS), _amaxes_kept(trainer)
@@ -101,6 +103,10 @@ def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., 
         _train(trainer, INTERRUPTION)
         Probes(trainer).step(lambda step, metrics: None)
 
+    def replayed(trainer: Trainer) -> None:
+        while trainer.steps_done < STEPS:
+            trainer.unwatched_step()
+
     if not 0 < travelled < float("inf"):
         return [finding("rerun", status=Status.INCONCLUSIVE, message=f"{STEPS} steps moved the weights by {travelled}")]
     noise, _ = distance(config)
@@ -115,6 +121,8 @@ def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., 
         "evaluation": ("an evaluation in between", distance(config, evaluated)),
         "observation": ("a probe in between", distance(config, watched)),
     }
+    if replays:
+        variations["graph"] = ("replaying steps as a CUDA graph", distance(config, replayed))
     if has_blocks:
         variations["recompute"] = ("recomputing the blocks", distance(_changed(config, recompute=True)))
     else:

@@ -15,6 +15,7 @@ from fp8gate.stages.training.data.sources import held_out_size
 from fp8gate.stages.training.engines.protocol import ArmJob, UserFiles
 from fp8gate.stages.training.engines.run_arm import run_arm
 from fp8gate.stages.training.environment import choose_device
+from fp8gate.stages.training.graph_replay import ReplayingTrainer, can_replay
 from fp8gate.stages.training.probes.flops import flop_shares
 from fp8gate.stages.training.setup import Setup
 from fp8gate.stages.training.trainer import Trainer
@@ -53,7 +54,8 @@ class LocalEngine:
 
     def trainer(self, config: Config, *, seed: int, backend: Backend | None) -> Trainer:
         """`config` is the engine's own, or differs from it in how it trains."""
-        return Trainer(config, self.workload, self.device, seed=seed, backend=backend)
+        kind = ReplayingTrainer if can_replay(config, self.device, backend) else Trainer
+        return kind(config, self.workload, self.device, seed=seed, backend=backend)
 
     def run(self, job: Callable[..., T], sink: Sink, *args: Any) -> T:
         """Call `job(engine, sink, *args)` where the engine's trainers live."""

@@ -71,6 +71,11 @@ class ArmJob:
     outputs: Path | None = None
     """Takes a folder for what a trainer of the user's own writes."""
     checkpoints: Path | None = None
+    trunk: Path | None = None
+    """Where a baseline saves its state after each of `saved_steps`, or where a fork finds that state."""
+    saved_steps: tuple[int, ...] = ()
+    sharing: int = 1
+    """How many arms take turns on its device."""
     save_case: SaveCase | None = None
     degraded: bool = False
     """Makes the arm a control, whose FP8 is made worse on purpose."""

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 
 from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Backend
-from fp8gate.stages.training.arm import train_arm
+from fp8gate.stages.training.arm import LoopHooks, train_arm
 from fp8gate.stages.training.attach.degrade import degrade
 from fp8gate.stages.training.engines.protocol import ArmJob
+from fp8gate.stages.training.forking import ForkedTraining, SaveStates, StartFromState
 from fp8gate.stages.training.kept_weights import keeps_weights, save_weights
 from fp8gate.stages.training.long_run import LongRun
+from fp8gate.stages.training.trainer import Trainer
 from fp8gate.validation.arms import BASELINE, LADDER, LONG, NO_WARMUP, Manifest, Request, Sink
 from fp8gate.validation.findings import Finding
 
@@ -29,8 +31,7 @@ def run_arm(engine: "LocalEngine", sink: Sink, job: ArmJob) -> tuple[Manifest, l
             trainer.ladder = engine.config.stability.ladder.multiple
             # Its probes meet tensors that have been broken on purpose, which are not worth saving.
             return train_arm(trainer, sink)
-        hooks = LongRun(trainer, job.checkpoints) if request.variant == LONG and job.checkpoints else None
-        outcome = train_arm(trainer, sink, job.save_case, hooks)
+        outcome = train_arm(trainer, sink, job.save_case, _hooks_for(trainer, job))
         if job.folder and keeps_weights(engine.config, request):
             with trainer.whole(), trainer.precision.in_bf16():
                 if trainer.rank == 0:
@@ -38,9 +39,19 @@ def run_arm(engine: "LocalEngine", sink: Sink, job: ArmJob) -> tuple[Manifest, l
         return outcome
 
 
+def _hooks_for(trainer: Trainer, job: ArmJob) -> LoopHooks | None:
+    if job.trunk and job.request.fork:
+        return StartFromState(trainer, job.trunk, job.request.fork)
+    if job.trunk:
+        return SaveStates(trainer, {step: job.trunk / str(step) for step in job.saved_steps})
+    return LongRun(trainer, job.checkpoints) if job.request.variant == LONG and job.checkpoints else None
+
+
 def config_for(request: Request, config: Config) -> Config:
     train = replace(config.train, steps=request.steps)
-    if request.variant == NO_WARMUP:
+    if request.fork:
+        train = ForkedTraining(**vars(train), fork=request.fork)
+    elif request.variant == NO_WARMUP:
         train = replace(train, bf16_warmup=0.0)
     elif request.variant == LADDER:
         # FP8 starts on the first rung, however many there are.

@@ -56,11 +56,13 @@ def test_each_commit_is_held_to_the_nearest_sound_ancestor_that_is_alike(tmp_pat
     ids = [git("commit", "--allow-empty", "-m", str(each)) + git("rev-parse", "HEAD") for each in range(5)]
     ids = [each[-40:] for each in ids]
 
-    def flow(commit, seconds, settings=GATED, **changes):
+    def flow(commit, seconds, settings=GATED, timed=(), **changes):
         usual = {"dirty": False, "hardware": {"name": "H100"}, "backends": {"blockwise": "native"}, "workload": "w"}
         evidence = Evidence(profile="commit", commit=ids[commit], **usual | changes)
         findings = [
-            Finding("throughput", "speed", name, Status.PASS, "", details=asdict(Timing.of(each * JITTER)))
+            Finding(
+                "throughput", "speed", name, Status.PASS, "", details=asdict(Timing.of(each * JITTER)) | dict(timed)
+            )
             for name, each in (("bf16", 2.0), ("blockwise", seconds))
         ]
         found = earlier_speed.judge(evidence, findings, settings, tmp_path)
@@ -71,6 +73,7 @@ def test_each_commit_is_held_to_the_nearest_sound_ancestor_that_is_alike(tmp_pat
     assert flow(0, 1.0) == ("inconclusive",)
     for changes in ({"hardware": {"name": "H200"}}, {"backends": {"blockwise": "te"}}, {"workload": "x"}):
         assert flow(1, 9.0, **changes) == ("inconclusive",)
+    assert flow(1, 9.0, timed={"step_key": 7.0}) == ("inconclusive",)
     assert flow(1, 9.0, UNGATED, dirty=True) == flow(4, 9.0, UNGATED) == ("pass",)
     assert flow(2, 1.2) == flow(3, 1.2) == ("fail", 0)
     assert flow(2, 1.2, UNGATED) == ("pass",)

@@ -73,8 +73,17 @@ def test_the_verdict_follows_the_t_bound(gaps, verdict):
 
 def test_an_open_verdict_states_its_cost_and_its_odds():
     findings = judge_convergence(pairs([0.9, 0.1, 0.5]), SETTINGS)
-    assert "about 7 seeds in all would settle it (4 more device-hours)" in by_check(findings)["parity"].message
-    assert "at an SD of 0.40" in outlook(findings, SETTINGS)
+    found = by_check(findings)["parity"]
+    (few, many), likely = found.details["runs_to_settle_range"], found.details["runs_to_settle"]
+    assert f"between {few} and {many} seeds in all would settle it" in found.message
+    assert f"{likely} have even odds ({likely - 3} more device-hours)" in found.message
+    assert "at a gap of +0.500% [-1.108, +2.108], the odds of a pass by 8 seeds are" in outlook(findings, SETTINGS)
+
+
+def test_a_gap_over_the_margin_is_given_poor_odds_and_no_hope_in_more_seeds():
+    findings = judge_convergence(pairs([1.0, 1.1, 1.2, 1.3, 1.4]), SETTINGS)
+    assert "the gap is real" in by_check(findings)["parity"].message
+    assert outlook(findings, SETTINGS).endswith("under 1%")
 
 
 def test_extra_looks_widen_the_bound():

@@ -250,3 +250,20 @@ def test_an_arm_appears_whole_or_not_at_all(tmp_path):
     (folder / "metrics.jsonl").write_text('{"step": 1, "train/loss": 3.0}\n')
     with pytest.raises(CannotJudge, match="1 of its 2 rows"):
         read_arm(folder)
+
+
+@pytest.mark.parametrize(
+    ("forks", "policy", "refusal"),
+    [
+        ([], {}, None),
+        ([0.1, 0.2, 0.6], {}, None),
+        ([0.1, 0.2, 0.6], {"design": "whole"}, "its parity design is forks, not whole"),
+        ([], {"design": "forks"}, "its parity design is whole, not forks"),
+        ([0.3, 0.45, 0.6], {}, "later than [0.1, 0.2, 0.6]"),
+        ([0.3, 0.45, 0.6], {"latest_forks": (0.3, 0.5, 0.6)}, None),
+    ],
+)
+def test_a_policy_can_ask_for_either_design_and_refuses_late_forks(forks, policy, refusal):
+    report = gate(replace(finished(), forks=forks), **policy)
+    assert report.verdict == ("inconclusive" if refusal else "pass")
+    assert (refusal or "passed") in told(report)

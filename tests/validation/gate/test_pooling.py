@@ -116,3 +116,9 @@ def test_its_bound_is_the_paired_t_bound():
     gaps = [100 * np.log(losses[seed] / loss) for seed, loss in APPROVED.items()]
     lower = stats.ttest_1samp(gaps, 0, alternative="greater").confidence_interval(0.99).low
     assert judge_against_approved(losses, APPROVED, 0.5, source="", cure="").details["lower"] == pytest.approx(lower)
+
+
+@pytest.mark.parametrize("forks", [[0.1, 0.2, 0.6], [0.05, 0.2, 0.6]])
+def test_the_same_seeds_under_another_design_are_another_look(forks):
+    earlier = [FIRST, ran(replace(asking(), forks=[0.1, 0.2, 0.5], asked="late"), [FIRST])]
+    assert pool(replace(asking(), forks=forks, asked="new"), earlier) == Pool(tuple(range(8)), (8,), 4, 8)

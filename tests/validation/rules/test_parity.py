@@ -58,10 +58,26 @@ def test_a_much_better_candidate_warns():
     assert parity.judge_parity(parity.paired([-1, -1.1, -0.9]), 0.25, subject="x", measured="").status is Status.WARN
 
 
-def test_runs_to_settle_is_the_first_count_that_does():
-    needed = parity.runs_to_settle(parity.paired([-0.2, 0.05, 0.3]), 0.25)
-    reach = {count: stats.t.ppf(0.99, count - 1) * 0.25 / math.sqrt(count) for count in (needed - 1, needed)}
-    assert reach[needed] < 0.2 <= reach[needed - 1]
+def test_the_range_of_seeds_holds_as_more_are_run():
+    rng, settled = np.random.default_rng(0), []
+    while len(settled) < 60:
+        gaps = rng.normal(rng.uniform(-1, 2), 0.3, parity.MOST_SEEDS)
+        if (estimate := parity.paired(gaps[:4])).against(0.5) is Status.INCONCLUSIVE:
+            counts = [each or len(gaps) for each in parity.runs_to_settle(estimate, 0.5)]
+            assert counts == sorted(counts)
+            settled.append([parity.paired(gaps[:count]).against(0.5) is not Status.INCONCLUSIVE for count in counts])
+    few, likely, many = np.mean(settled, axis=0)
+    assert few < likely < many
+    assert likely > 0.4
+    assert many > 0.82
+
+
+def test_the_odds_from_here_are_those_of_going_on_once_the_gap_is_well_known():
+    rng = np.random.default_rng(0)
+    seen = stats.zscore(rng.normal(size=200), ddof=1) + 0.34
+    further = rng.normal(rng.normal(0.34, 200**-0.5, (4000, 1)), 1, (4000, 200))
+    passed = stats.ttest_1samp(np.hstack([np.tile(seen, (4000, 1)), further]), 0.5, 1, alternative="less").pvalue < 0.01
+    assert parity.odds_from_here(parity.paired(seen), 0.5, [200, 400]) == pytest.approx(passed.mean(), abs=0.03)
 
 
 def test_odds_at_one_look_match_the_noncentral_t():

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> Report:
 
     from fp8gate.stages.conformance.sample_tensors import round_up
     from fp8gate.stages.conformance.sharded.check import check_sharded
-    from fp8gate.stages.conformance.sharded.timing import time_sharded
+    from fp8gate.stages.tools.bench.sharded_experts import time_sharded
     from fp8gate.stages.training.engines.rank_group import Ranks
 
     job, emulated = _job(args)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fp8gate.kernels.backends import Backend, Unsupported, open_backend
 from fp8gate.kernels.recipes import RECIPES
 from fp8gate.stages.throughput import time_split
-from fp8gate.stages.throughput.measure import WARM_UP_STEPS, clock
+from fp8gate.stages.throughput.measure import WARM_UP_STEPS
 from fp8gate.stages.throughput.memory import peak_bytes
-from fp8gate.stages.throughput.timing import eager_samples
+from fp8gate.stages.throughput.timing import clock, eager_samples
 from fp8gate.stages.tools.bench.step import models
 from fp8gate.stages.tools.bench.step.cases import BACKEND_OF, Case, Contender, Point, Rates
 from fp8gate.stages.training.probes.gemm_check import error_and_gain

@@ -3,10 +3,11 @@
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fp8gate.conf.command import PLACEHOLDER, CommandConfig
+from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.validation.arms import Request
 
 
@@ -23,6 +24,15 @@ def values_for(engine: CommandConfig, request: Request, warmup: int, output: Pat
     }
 
 
+def forking_arguments(engine: CommandConfig, job: ArmJob, values: Mapping[str, str]) -> list[str]:
+    """Those that make a baseline save its state, or a fork start from one."""
+    if not job.trunk:
+        return []
+    steps = [str(engine.checkpoint_step + step) for step in job.saved_steps or [job.request.fork]]
+    own = {**values, "trunk": str(job.trunk), "forks": ",".join(steps), "fork": steps[0]}
+    return [filled(str(word), own) for word in (engine.resume if job.request.fork else engine.save)]
+
+
 def filled(text: str, values: Mapping[str, str], quote: Callable[[str], str] = str) -> str:
     """In one pass, so that braces in a value stay as they are."""
 
@@ -34,9 +44,10 @@ def filled(text: str, values: Mapping[str, str], quote: Callable[[str], str] = s
     return PLACEHOLDER.sub(replacement, text)
 
 
-def command_line(engine: CommandConfig, values: Mapping[str, str]) -> list[str]:
+def command_line(engine: CommandConfig, values: Mapping[str, str], added: Sequence[str] = ()) -> list[str]:
     flags = [filled(str(word), values) for word in engine.flags.get(values["precision"], ())]
     if isinstance(engine.command, str):
-        return ["sh", "-c", filled(engine.command, {**values, "flags": shlex.join(flags)}, shlex.quote)]
+        line = filled(engine.command, {**values, "flags": shlex.join(flags)}, shlex.quote)
+        return ["sh", "-c", f"{line.rstrip()} {shlex.join(added)}" if added else line]
     words = map(str, engine.command or ())
-    return [each for word in words for each in (flags if word == "{flags}" else [filled(word, values)])]
+    return [each for word in words for each in (flags if word == "{flags}" else [filled(word, values)])] + [*added]

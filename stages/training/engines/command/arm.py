@@ -9,9 +9,10 @@ from pathlib import Path
 
 from fp8gate.conf.command import CommandConfig
 from fp8gate.conf.schema import Config
-from fp8gate.stages.training.engines.command.arguments import command_line, filled, values_for
+from fp8gate.stages.training.engines.command.arguments import command_line, filled, forking_arguments, values_for
 from fp8gate.stages.training.engines.command.curves import read_curves
 from fp8gate.stages.training.engines.command.run_program import ending_of, run_command
+from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, TRAIN_LOSS, Manifest, Request, Sink, worst_of_each
 from fp8gate.validation.attestation import FOLDER, ORDER, OUTPUT_VARIABLE, Order, Record, read_records, write_order
 from fp8gate.validation.credentials import scrubbed
@@ -25,12 +26,13 @@ LOWEST_IS_WORST = ("/gain", "/scale")
 def order_for(
     config: Config, engine: CommandConfig, request: Request, tree: str | None, sources: dict[str, str]
 ) -> Order:
-    candidate = request.precision != BASELINE
+    """`attach` counts the steps of its own process, so to it a fork is a shorter run without a warm-up."""
+    candidate, warms_up = request.precision != BASELINE, engine.has_warmup and not request.fork
     return Order(
         precision=request.precision,
         recipe=asdict(config.recipe[request.precision]) if candidate else None,
-        steps=request.steps,
-        bf16_steps=replace(config.train, steps=request.steps).bf16_steps if engine.has_warmup else 0,
+        steps=request.own_steps,
+        bf16_steps=replace(config.train, steps=request.steps).bf16_steps if warms_up else 0,
         interval=config.probes.interval,
         include=list(config.layers.include),
         exclude=list(config.layers.exclude),
@@ -41,16 +43,17 @@ def order_for(
 
 def run_trainer(
     engine: CommandConfig,
-    request: Request,
+    job: ArmJob,
     order: Order,
     output: Path,
     sink: Sink,
 ) -> tuple[Manifest, list[Finding]]:
     """`output` is an empty folder. The command runs in the working directory."""
     write_order(output, order)
-    values, console = values_for(engine, request, order.bf16_steps, output), output / FOLDER / "console.log"
+    request, warmup = job.request, job.request.fork + order.bf16_steps
+    values, console = values_for(engine, request, warmup, output), output / FOLDER / "console.log"
     started, environment = time.perf_counter(), os.environ | {OUTPUT_VARIABLE: str(output)}
-    arguments = command_line(engine, values)
+    arguments = command_line(engine, values, forking_arguments(engine, job, values))
     with scrubbed(console):
         run_command(arguments, directory=Path.cwd(), environment=environment, log=console, seconds=engine.seconds)
         seconds = time.perf_counter() - started
@@ -59,9 +62,11 @@ def run_trainer(
             _require_fresh(log, output / FOLDER / ORDER)
             curves, doubts = read_curves(log, engine, request)
             records = read_records(output)
+            if job.trunk and not any(job.trunk.glob("*")):
+                raise CannotJudge(f"the trainer saved nothing in {job.trunk}; check engine.save")
         except CannotJudge as error:
             raise CannotJudge(f"{error}. {ending_of(console)}") from error
-    rows = _layer_metrics(records)
+    rows = _layer_metrics(records, request.fork)
     for name, curve in curves.items():
         for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):
             rows[step][name] = value
@@ -72,7 +77,7 @@ def run_trainer(
         "engine": engine.kind,
         "output": str(output),
         "recipe": order.recipe,
-        "bf16_steps": order.bf16_steps if order.recipe else request.steps,
+        "bf16_steps": warmup if order.recipe else request.steps,
         "first_loss": float((held_out if held_out and held_out.steps[0] <= 1 else curves[TRAIN_LOSS]).values[0]),
         "seconds": seconds,
         "devices": engine.ranks,
@@ -82,9 +87,9 @@ def run_trainer(
     if records:
         manifest |= _attested(records)
     findings = _merged(records, manifest.get("fp8_share", 0.0))
-    if any(record.steps != request.steps for record in records):
-        seen = next(record.steps for record in records if record.steps != request.steps)
-        doubts.append(f"attach counted {seen} optimiser steps, not {request.steps}")
+    if any(record.steps != order.steps for record in records):
+        seen = next(record.steps for record in records if record.steps != order.steps)
+        doubts.append(f"attach counted {seen} optimiser steps, not {order.steps}")
     if doubts:
         findings.append(Finding(CONVERGENCE, "log", request.precision, Status.INCONCLUSIVE, "; ".join(doubts)))
     return manifest, findings
@@ -135,11 +140,11 @@ def _merged(records: Sequence[Record], fp8_share: float) -> list[Finding]:
     ]
 
 
-def _layer_metrics(records: Sequence[Record]) -> dict[int, dict[str, float]]:
+def _layer_metrics(records: Sequence[Record], fork: int) -> dict[int, dict[str, float]]:
     """By step, the worst of each reading over the ranks."""
     rows: dict[int, dict[str, float]] = defaultdict(dict)
     for stored in (row for record in records for row in record.metrics):
-        row = rows[stored["step"]]
+        row = rows[fork + stored["step"]]
         for name, value in stored.items():
             if name != "step" and value is not None:
                 row[name] = (min if name.endswith(LOWEST_IS_WORST) else max)(value, row.get(name, value))

@@ -31,7 +31,7 @@ def read_curves(file: Path, engine: CommandConfig, request: Request) -> tuple[di
         if not diverged:
             raise
     start, last = engine.checkpoint_step, engine.checkpoint_step + request.steps
-    from_zero = training.steps[0] == start and training.steps[-1] < last
+    from_zero = training.steps[0] in (start, start + request.fork) and training.steps[-1] < last
     curves = {}
     for name, curve in found.items():
         if (axis := log.axes[curve.metric]) != "step":

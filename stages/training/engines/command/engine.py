@@ -71,7 +71,10 @@ class CommandEngine:
         output = Path(tempfile.mkdtemp(prefix=f"{request.precision}-seed{request.seed}-", dir=outputs))
         # A container's user may be another.
         output.chmod(outputs.stat().st_mode)
-        result = run_trainer(self._settings, request, replace(order, degrade=job.degraded), output, sink)
+        if job.trunk and not request.fork:
+            job.trunk.mkdir(parents=True, exist_ok=True)
+            job.trunk.chmod(outputs.stat().st_mode)
+        result = run_trainer(self._settings, job, replace(order, degrade=job.degraded), output, sink)
         # An edit that was undone shows in no digest, but the trainer may have loaded it.
         if files.tree(self.config).edited != tree.edited:
             raise CannotJudge(CHANGED)

@@ -1,0 +1,131 @@
+import csv
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fp8gate.validation.findings import Status
+from fp8gate.validation.rules.forks import ForkedGaps, extended, judge_forks
+
+SHARES = np.array([0.02, 0.1, 0.2, 0.6])
+"""Of the steps in BF16: the whole run, then the three forks."""
+NOISE = np.array([0.26, 0.055, 0.016, 0.011])
+HEALTHY = 0.16 - 0.11 * (SHARES - 0.02)
+PROFILES = [(0.5, (3, 5, 8)), (0.25, (8, 16, 32))]
+HARMS = {
+    "straight": (1 - SHARES) / 0.98,
+    "level": np.ones(4),
+    "parabolic": ((1 - SHARES) / 0.98) ** 2,
+    "bent the other way": (1 - SHARES**2) / (1 - 0.02**2),
+    "exponential": np.exp(-(SHARES - 0.02) / 0.3),
+    "first fifth": np.clip((0.2 - SHARES) / 0.18, 0, 1),
+}
+"""The share of a harm that each fork sees."""
+
+
+def forked(gaps, whole_runs=None):
+    gaps = np.asarray(gaps)
+    return ForkedGaps(start=10, steps=(50, 100, 300), gaps=gaps[:, 1:], whole=gaps[:whole_runs, 0])
+
+
+def verdict(gaps, margin, looks):
+    """Look by look, with more whole runs after a doubt, as the stage does it."""
+    whole_runs, doubt = looks[0], None
+    for look in looks:
+        whole_runs = look if doubt else whole_runs
+        status, doubt = forked(gaps[:look], whole_runs).decide(margin)
+        if status is not Status.INCONCLUSIVE:
+            break
+    return status
+
+
+def share(status, truth, margin, looks, noise=None, trials=1000):
+    rng = np.random.default_rng(0)
+    draw = noise or (lambda rng, count: rng.normal(0, NOISE, (count, 4)))
+    return np.mean([verdict(truth + draw(rng, looks[-1]), margin, looks) is status for _ in range(trials)])
+
+
+@given(st.lists(st.floats(-1, 1), min_size=3, max_size=3), st.integers(0, 40))
+def test_the_extension_is_numpys_polynomial(gaps, start):
+    for first in (0, 1):
+        steps, points = [50, 100, 300][first:], gaps[first:]
+        expected = np.polyval(np.polyfit(steps, points, len(steps) - 1), start)
+        assert extended(steps, np.array([points]), start) == pytest.approx([expected], abs=1e-6)
+
+
+@pytest.mark.parametrize(("margin", "looks"), PROFILES)
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_true_gap_equal_to_the_margin_passes_at_most_3_percent_of_the_time(harm, margin, looks):
+    assert share(Status.PASS, HEALTHY + (margin - HEALTHY[0]) * HARMS[harm], margin, looks) <= 0.03
+
+
+@pytest.mark.parametrize(("margin", "looks"), PROFILES)
+def test_a_healthy_line_passes_and_a_harmed_one_fails(margin, looks):
+    assert share(Status.PASS, HEALTHY, margin, looks, trials=300) > 0.9
+    assert share(Status.FAIL, HEALTHY + margin * HARMS["straight"], margin, looks, trials=300) > 0.8
+
+
+@pytest.mark.parametrize(("margin", "looks"), PROFILES)
+def test_a_harm_that_no_fork_sees_does_not_pass_at_twice_the_margin(margin, looks):
+    assert share(Status.PASS, np.add(HEALTHY, [2 * margin - HEALTHY[0], 0, 0, 0]), margin, looks) <= 0.03
+
+
+@pytest.fixture(scope="module")
+def measured(public_data):
+    """By candidate: the gaps of ten seeds at `SHARES`, and the whole-run gaps of all 44."""
+    if not (file := public_data / "gaps.csv").exists():
+        pytest.skip("needs the measured gaps")
+    rows = [row for row in csv.DictReader(file.read_text().splitlines()) if row["steps"] == "500"]
+
+    def gaps(candidate, at):
+        own = (row for row in rows if (row["candidate"], float(row["fp8_from"])) == (candidate, at))
+        return [float(row["gap"]) for row in sorted(own, key=lambda row: int(row["seed"]))]
+
+    return {
+        name: (np.array([gaps(name, at)[:10] for at in SHARES]).T, np.array(gaps(name, 0.02)))
+        for name in ("fp8", "control")
+    }
+
+
+@pytest.mark.parametrize("candidate", ["fp8", "control"])
+def test_on_measured_gaps_the_estimate_is_that_of_many_whole_runs(measured, candidate):
+    gaps, whole = measured[candidate]
+    finding = judge_forks(forked(gaps), 0.25, subject=candidate, measured="loss")
+    assert finding.value == pytest.approx(whole.mean(), abs=whole.std() / len(whole) ** 0.5)
+    assert finding.details["lower"] < whole.mean() < finding.details["upper"]
+
+
+@pytest.mark.parametrize("looks", [(3, 5, 8), (8, 16, 32)])
+@pytest.mark.parametrize("candidate", ["fp8", "control"])
+def test_on_measured_gaps_a_margin_equal_to_the_true_gap_passes_at_most_3_percent(measured, candidate, looks):
+    gaps, whole = measured[candidate]
+
+    def resampled(rng, count):
+        # A little noise keeps a seed that is drawn three times from giving an SD of zero.
+        forks = gaps[rng.integers(len(gaps), size=count), 1:] + rng.normal(0, NOISE[1:] / 3, (count, 3))
+        return np.column_stack([rng.choice(whole, count), forks])
+
+    assert share(Status.PASS, 0, whole.mean(), looks, resampled) <= 0.03
+
+
+QUIET = np.outer([1, -1, 0, 1, -1], [0.3, 0.002, 0.001, 0.001])
+
+
+@pytest.mark.parametrize(
+    ("truth", "whole_noise", "status", "words"),
+    [
+        (HEALTHY, 1, "pass", "excludes a further harm of over 0.50 before step 50"),
+        (np.add(HEALTHY, [0.4, 0, 0, 0]), 1, "inconclusive", "the whole runs' mean is over the margin"),
+        (np.add(HEALTHY, [0.3, 0, 0, 0]), 0.2, "inconclusive", "the whole runs end 0.300 above"),
+        (np.add(HEALTHY, [0.1, 0, 0, 0]), 0.1, "pass", "whole runs give +0.260%"),
+        (np.add(HEALTHY, [2, 0, 0, 0]), 1, "fail", "gap +2.160%"),
+        (np.add(HEALTHY, [0.1, 0.1, 0, 0]), 1, "inconclusive", "grows faster than a line"),
+        (np.add(HEALTHY, [0, 0.6, 0.6, 0.6]), 0.1, "inconclusive", "the whole runs are under it"),
+        (np.add(HEALTHY, [0, np.nan, 0, 0]), 1, "inconclusive", "not finite"),
+        (HEALTHY - 1, 1, "warn", "better by more than the margin"),
+    ],
+)
+def test_whole_runs_and_bends_can_deny_the_forks_their_verdict(truth, whole_noise, status, words):
+    finding = judge_forks(forked(truth + QUIET * [whole_noise, 1, 1, 1]), 0.5, subject="x", measured="loss")
+    assert (finding.status, words in finding.message) == (status, True), finding.message

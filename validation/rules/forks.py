@@ -1,0 +1,142 @@
+"""Parity by forks: the gap of a whole FP8 run, estimated from candidates that leave their baseline later.
+
+Each seed has three forks. Their gaps are extended back to the step at which the whole run enters FP8, in two ways: by
+the straight line through the last two, which is quiet, and by the parabola through all three, which is noisier but
+follows a bend. A pass needs both under the margin, so it does not rest on a bend being too small to detect.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fp8gate.validation.curve import Floats
+from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.rules import parity
+from fp8gate.validation.rules.parity import GROSS_GAP_PERCENT, RISK_PER_LOOK, Estimate
+from fp8gate.validation.stage_names import CONVERGENCE
+
+USE_WHOLE = "parity.design=whole"
+
+
+def extended(steps: Sequence[int], gaps: Floats, to: float) -> Floats:
+    """For each row of `gaps`, the polynomial through its points, at the step `to`."""
+    weights = [math.prod((to - other) / (step - other) for other in steps if other != step) for step in steps]
+    return np.asarray(gaps @ weights)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ForkedGaps:
+    """One recipe's gaps under one evaluation. There are at least two seeds, and two whole runs."""
+
+    start: int
+    """The BF16 steps of the whole run."""
+    steps: Sequence[int]
+    """The BF16 steps of each fork, rising."""
+    gaps: Floats
+    """`[seeds, forks]`"""
+    whole: Floats
+    """The whole runs' gaps, of the first seeds."""
+    risk: float = RISK_PER_LOOK
+
+    @cached_property
+    def on_line(self) -> Floats:
+        return extended(self.steps[1:], self.gaps[:, 1:], self.start)
+
+    @cached_property
+    def on_parabola(self) -> Floats:
+        return extended(self.steps, self.gaps, self.start)
+
+    def estimate(self, values: Floats) -> Estimate:
+        return parity.paired(values, self.risk)
+
+    @cached_property
+    def bend(self) -> Estimate:
+        """By how much the parabola ends above the line."""
+        return self.estimate(self.on_parabola - self.on_line)
+
+    @cached_property
+    def unseen(self) -> Estimate:
+        """By how much the whole runs end above the parabola: harm that is done before the first fork only."""
+        return self.estimate(self.whole - self.on_parabola[: len(self.whole)])
+
+    def decide(self, margin: float) -> tuple[Status, str | None]:
+        """The status, and the doubt about the forks that keeps it open, if there is one."""
+        whole = self.estimate(self.whole)
+        if whole.against(margin) is Status.FAIL or whole.mean > max(margin, GROSS_GAP_PERCENT):
+            return Status.FAIL, None
+        statuses = {self.estimate(each).against(margin) for each in (self.on_line, self.on_parabola)}
+        status = statuses.pop() if len(statuses) == 1 else Status.INCONCLUSIVE
+        if whole.against(margin) is Status.PASS:
+            if status is Status.FAIL:
+                return Status.INCONCLUSIVE, "the forks are over the margin, but the whole runs are under it"
+            return status, None
+        if status is not Status.FAIL and (doubt := self._doubt(whole, margin)):
+            return Status.INCONCLUSIVE, doubt
+        return status, None
+
+    def _doubt(self, whole: Estimate, margin: float) -> str | None:
+        if not whole.mean < margin:
+            return "the whole runs' mean is over the margin"
+        if self.unseen.lower > 0:
+            return f"the whole runs end {self.unseen.mean:.3f} above what the forks predict"
+        # A curve that is seen to bend may bend further before the first fork, so the bend counts twice.
+        if self.bend.lower > 0 and not self.estimate(2 * self.on_parabola - self.on_line).upper < margin:
+            return f"the gap grows faster than a line towards the start, by {self.bend.mean:.3f}"
+        return None
+
+
+def judge_forks(
+    forked: ForkedGaps,
+    margin: float,
+    *,
+    subject: str,
+    measured: str,
+    check: str = "parity",
+    hours_per_run: float | None = None,
+) -> Finding:
+    """Its value is the line's unless that is seen to bend. Its bounds enclose the line's and the parabola's."""
+    status, doubt = forked.decide(margin)
+    line, parabola, whole = map(forked.estimate, (forked.on_line, forked.on_parabola, forked.whole))
+    values = forked.on_line if forked.bend.lower <= 0 <= forked.bend.upper else forked.on_parabola
+    lower, upper = min(parabola.lower, line.lower), max(parabola.upper, line.upper)
+    if status is Status.FAIL and not lower > margin:
+        values, lower, upper = forked.whole, whole.lower, whole.upper
+    shown, binding = forked.estimate(values), max(parabola, line, key=lambda each: each.upper)
+    message = (
+        f"{measured}: gap {shown.mean:+.3f}% [{lower:+.3f}, {upper:+.3f}], margin {margin:g}%; "
+        f"{whole.runs} whole runs give {whole}"
+    )
+    details = {
+        "lower": lower,
+        "upper": upper,
+        "sd": shown.sd,
+        "runs": line.runs,
+        "gaps": values.tolist(),
+        "gaps_on_parabola": forked.on_parabola.tolist(),
+        "design": "forks",
+        "fork_steps": [forked.start, *forked.steps],
+        "fork_gaps": forked.gaps.tolist(),
+        "whole_gaps": forked.whole.tolist(),
+        "line": line.mean,
+        "parabola": parabola.mean,
+        "early_harm_excluded": max(forked.unseen.upper, 0.0),
+        "doubt": doubt,
+    }
+    if status is Status.FAIL:
+        message += "; the candidate is worse by more than the margin"
+    elif doubt:
+        message += f"; {doubt}, so the forks cannot decide: use {USE_WHOLE}"
+    elif status is Status.INCONCLUSIVE:
+        advice, figures = parity.advise(binding, margin, hours_per_run)
+        message, details = f"{message}; {advice}", details | figures
+        if binding.sd > whole.sd:
+            message += f"; forks are no quieter than whole runs here, so see `fp8gate calibrate` or use {USE_WHOLE}"
+    else:
+        harm = details["early_harm_excluded"]
+        message += f", which excludes a further harm of over {harm:.2f} before step {forked.steps[0]}"
+        if shown.mean < -margin:
+            status, message = Status.WARN, f"{message}; {parity.MUCH_BETTER}"
+    return Finding(CONVERGENCE, check, subject, status, message, shown.mean, margin, details=details)

@@ -25,6 +25,9 @@ layers:
   first_blocks_in_bf16: 0
   last_blocks_in_bf16: 0
 
+probes:
+  accept: []
+
 train:
   learning_rate_warmup: 0.1
   weight_decay: 0.1

@@ -119,6 +119,8 @@ class ParityConfig:
 class ProbesConfig:
     interval: int
     """Steps between looks inside the model, besides the first FP8 step and the last."""
+    accept: tuple[str, ...] = ()
+    """Patterns of the modules whose FP8 work may go unjudged. The gate counts such a flow only if its policy allows."""
 
     def __post_init__(self) -> None:
         within(self, interval=(1, MOST_STEPS))

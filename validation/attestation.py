@@ -16,6 +16,8 @@ OUTPUT_VARIABLE = "FP8GATE_OUTPUT"
 FOLDER = ".fp8gate"
 """Within the output folder."""
 ORDER = "order.json"
+UNJUDGED, ACCEPTED = "unjudged", "accepted"
+"""The checks that list, in `details.places`, FP8 work that no probe judged, and what the user accepts unchecked."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,8 @@ class Order:
     """The SHA-256 of each Python file that is being judged, by its path in the tree."""
     degrade: bool = False
     """Whether this is a calibration's control."""
+    accept: list[str] = field(default_factory=list)
+    """Patterns of the modules and parameters that may go unchecked."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +108,7 @@ def _read(file: Path, kind: type[Order] | type[Record]) -> dict[str, Any]:
         stored = json.loads(file.read_bytes())
         if stored["schema"] != ATTESTATION_SCHEMA:
             raise CannotJudge(f"{file} has schema {stored['schema']!r}; use one fp8gate for the flow and the trainer")
+        stored.setdefault("accept", [])  # Orders of the first release have none.
         return {each.name: stored[each.name] for each in fields(kind)}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CannotJudge(f"{file} is damaged ({type(error).__name__}: {error})") from error

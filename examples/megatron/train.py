@@ -18,7 +18,7 @@ from torch import distributed
 
 import fp8gate
 
-LENGTH, BATCH, RATE = 256, 32, 3e-4
+LENGTH, BATCH, MICRO_BATCHES, RATE = 256, 32, 2, 3e-4
 FORMATS = {"delayed": "hybrid", "tensorwise": "hybrid", "blockwise": "e4m3"}
 
 
@@ -33,6 +33,10 @@ def windows():
 def build(config):
     spec = get_gpt_layer_with_transformer_engine_spec()
     gpt = GPTModel(config, spec, vocab_size=256, max_sequence_length=LENGTH, position_embedding_type="rope").cuda()
+    # What gradient_accumulation_fusion does for Transformer Engine's layers. Megatron's own would need APEX for it.
+    for module in gpt.modules():
+        if hasattr(module, "fuse_wgrad_accumulation"):
+            module.fuse_wgrad_accumulation = True
     sharding = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
     model = DistributedDataParallel(config, sharding, Float16Module(config, gpt))
     settings = OptimizerConfig(
@@ -105,8 +109,10 @@ def main():
         model.zero_grad_buffer()
         optimiser.zero_grad()
         gpt.set_is_first_microbatch()  # Has Transformer Engine cast the updated weights.
-        loss = loss_of(model, train[rows[distributed.get_rank()]])
-        loss.backward()
+        loss = 0.0
+        for part in train[rows[distributed.get_rank()]].chunk(MICRO_BATCHES):
+            (share := loss_of(model, part) / MICRO_BATCHES).backward()
+            loss += share.detach()
         finalize_model_grads([model])
         _, norm, _ = optimiser.step()
         log(step, {"loss": loss.item(), "grad norm": float(norm)})

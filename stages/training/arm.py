@@ -3,21 +3,23 @@
 import functools
 import math
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict
 
 import torch
 from torch import Tensor
 
 from fp8gate.kernels.backends import BACKENDS, Backend
-from fp8gate.stages.training.linear_layers import bias_of
-from fp8gate.stages.training.probes.flops import flop_shares
-from fp8gate.stages.training.probes.inspector import Inspector, Problem, Watched
+from fp8gate.stages.training.probes.gemm_check import error_and_gain
+from fp8gate.stages.training.probes.inspector import Inspector
+from fp8gate.stages.training.probes.model_ledger import Expectation
+from fp8gate.stages.training.probes.probed_step import plain_name
 from fp8gate.stages.training.probes.routing import RoutingWatch
+from fp8gate.stages.training.probes.taps.declared_recipe import of_backend
+from fp8gate.stages.training.probes.tensors import fingerprint, sampled
 from fp8gate.stages.training.trainer import Trainer, Watcher
 from fp8gate.validation.arms import BASELINE, HELD_OUT, HELD_OUT_LOSS, IN_BF16, TRAIN_LOSS, Manifest, SaveCase, Sink
+from fp8gate.validation.attestation import Order
 from fp8gate.validation.findings import Finding
 from fp8gate.validation.stage_names import CONVERGENCE
 
@@ -122,22 +124,26 @@ class Probes:
         self.trainer = trainer
         self.seconds = 0.0
         """Spent in watched steps, the steps themselves included."""
-        layout, backend = trainer.precision.layout, trainer.backend
-        uses = Counter(id(each) for _, each in trainer.model.named_parameters(remove_duplicate=False))
+        config, backend = trainer.config, trainer.backend
+        layout, declared = trainer.precision.layout, backend and of_backend(backend)
         with trainer.whole():
-            fp8, self.left_out = layout.select(trainer.config.layers, backend.multiple) if backend else ([], {})
-            layers = {
-                name: Watched(
-                    master.get_parameter("weight"),
-                    bias_of(master),
-                    fp8=name in fp8,
-                    shared=uses[id(master.weight)] > 1,
-                    rounded=name not in layout.own or trainer.device.type != "cpu",
-                )
-                for name, master in layout.masters.items()
-            }
+            fp8, left_out = layout.select(config.layers, backend.multiple) if backend else ([], {})
+        order = Order(
+            precision=backend.recipe.name if backend else BASELINE,
+            recipe=vars(backend.recipe) if backend else None,
+            interval=config.probes.interval,
+            include=list(config.layers.include),
+            exclude=list(config.layers.exclude),
+            accept=list(config.probes.accept),
+        )
         save = functools.partial(save_case, backend) if save_case and backend and backend.name in BACKENDS else None
-        self.inspector = Inspector(trainer.model, layers, trainer.backend, save)
+        layers = {plain_name(name): declared if name in fp8 else None for name in layout.masters}
+        expectation = Expectation(order=order, layers=layers, save=save)
+        self.inspector = Inspector({"": trainer.model}, expectation, lambda: trainer.steps_done + 1)
+        self.inspector.ledger.left_out |= left_out
+        self.inspector.update.follow_from(trainer.steps_done + 1)
+        trainer.optimiser.register_step_pre_hook(self.inspector.before_update)
+        trainer.optimiser.register_step_post_hook(self.inspector.after_update)
 
     def is_due(self, step: int) -> bool:
         train = self.trainer.config.train
@@ -145,45 +151,37 @@ class Probes:
         return regular or step in (train.bf16_steps + 1, train.steps)
 
     def step(self, sink: Sink, also: Watcher = nullcontext) -> dict[str, Tensor]:
-        trainer = self.trainer
-
-        @contextmanager
-        def watcher() -> Iterator[None]:
-            with self.inspector.watch(trainer.steps_done + 1, sink), also():
-                yield
-
+        trainer, inspector = self.trainer, self.inspector
         if trainer.backend and trainer.switch_is_due:
             with trainer.whole():
                 self._switch(trainer.backend)
         if trainer.device.type == "cuda":
             torch.cuda.synchronize(trainer.device)
         started = time.perf_counter()
-        metrics = trainer.step(watcher)
+        inspector.begin(warming_up=bool(trainer.backend and not trainer.precision.active))
+        try:
+            # A watcher of its own tells the trainer that this step is probed.
+            metrics = trainer.step(lambda: also())
+        finally:
+            inspector.end()
+        sink(trainer.steps_done, inspector.ledger.metrics)
         self.seconds += time.perf_counter() - started
         return metrics
 
     def _switch(self, backend: Backend) -> None:
-        before = {name: layer.weight.detach().clone() for name, layer in self.inspector.layers.items()}
+        weights = {name: each.get_parameter("weight") for name, each in self.trainer.precision.layout.masters.items()}
+        before = {name: (fingerprint(weight), sampled(weight, 0)) for name, weight in weights.items()}
         self.trainer.switch(backend)
-        for name, layer in self.inspector.layers.items():
-            if not torch.allclose(layer.weight, before[name], rtol=0, atol=0, equal_nan=True):
-                change = float((layer.weight.detach() - before[name]).norm() / before[name].norm())
+        for name, weight in weights.items():
+            if not torch.equal(fingerprint(weight), before[name][0]):
+                change = error_and_gain(sampled(weight, 0), before[name][1])[0]
                 text = f"the switch to FP8 changed the master weights by {change:.2%}"
-                self.inspector.problems["masters"].append(Problem(self.trainer.steps_done + 1, name, "weight", text))
+                self.inspector.ledger.note("masters", name, "weight", text, self.trainer.steps_done + 1)
 
-    @functools.cached_property
+    @property
     def fp8_share(self) -> float:
-        """Of the GEMM FLOPs. Read it when the training is over."""
-        trainer = self.trainer
-        in_fp8 = set().union(*trainer.of_all_ranks(self.inspector.ran_in_fp8()))
-        if not in_fp8:
-            return 0.0
-        with trainer.whole(), trainer.precision.in_bf16(), trainer.evaluating():
-            shares = flop_shares(trainer.precision.bf16, lambda: trainer.loss(trainer.micro_batches()[0]))
-        return sum(share for name, share in shares.items() if name in in_fp8)
+        """Of the GEMM FLOPs."""
+        return self.inspector.ledger.fp8_share
 
-    def findings(self, stage: str, *, final: bool = True) -> list[Finding]:
-        """Only the final ones give the share of FLOPs in FP8."""
-        backend = self.trainer.backend
-        subject, share = backend.recipe.name if backend else BASELINE, self.fp8_share if final else 0.0
-        return self.trainer.pooled(self.inspector.findings(stage, subject, share, self.left_out))
+    def findings(self, stage: str) -> list[Finding]:
+        return self.trainer.pooled(self.inspector.findings(stage, self.trainer.steps_done))

@@ -1,13 +1,16 @@
 """A model's linear layers, and which of them the config asks for in FP8."""
 
 from fnmatch import fnmatchcase
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils.parametrize import is_parametrized
 
 from fp8gate.conf.schema import LayersConfig
 from fp8gate.kernels.grouped import Experts
 from fp8gate.stages.training.blocks import at_the_ends, block_names, is_within
+from fp8gate.stages.training.probes.tensors import classes_of
 
 FUSED = ("LayerNormLinear", "LayerNormMLP", "GroupedLinear")
 """Transformer Engine's modules whose GEMM operands never pass a module's boundary."""
@@ -28,7 +31,7 @@ class Layout:
         self.blocks = block_names(model)
         self.uses_transformer_engine = False
         for name, module in model.named_modules():
-            from_te = {cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("transformer_engine.")}
+            from_te = classes_of(module, "transformer_engine.pytorch.module")
             self.uses_transformer_engine |= not from_te.isdisjoint(("Linear", *FUSED))
             if "Linear" in from_te or isinstance(module, own_classes):
                 self.own[name] = module
@@ -78,7 +81,6 @@ class Layout:
             return (as_groups[name] if name in as_groups else wanted([name])) and not is_within(name, ends)
 
         selected, left_out = [], {name: why for name, why in self.foreign.items() if matches(name)}
-        left_out |= dict.fromkeys(self.fused, "a fused module, in FP8 but not probed")
         for name, layer in (self.own if self.own or self.fused else self.plain).items():
             rows, columns = layer.get_parameter("weight").shape
             if matches(name) and (name in self.own or rows % multiple == columns % multiple == 0):
@@ -86,12 +88,6 @@ class Layout:
             elif matches(name):
                 left_out[name] = f"in BF16: {rows} x {columns} does not divide by {multiple}"
         return selected, left_out
-
-
-def bias_of(layer: nn.Module) -> Tensor | None:
-    """Transformer Engine holds an empty tensor for no bias."""
-    bias = getattr(layer, "bias", None)
-    return bias if isinstance(bias, Tensor) and bias.numel() else None
 
 
 def replace_conv1d(model: nn.Module) -> nn.Module:
@@ -106,11 +102,17 @@ def replace_conv1d(model: nn.Module) -> nn.Module:
     return model
 
 
+def input_by_position(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A forward pre-hook."""
+    return None if args or "input" not in kwargs else ((kwargs["input"],), {})
+
+
 def _why_foreign(layer: nn.Linear) -> str | None:
     if isinstance(layer, NonDynamicallyQuantizableLinear):
         return "part of nn.MultiheadAttention, which never calls it"
     if type(layer).forward is not nn.Linear.forward:
         return f"a {type(layer).__name__} with its own forward; name FP8 layers in own_layers"
-    if not isinstance(layer.weight, nn.Parameter) or layer._forward_hooks or layer._forward_pre_hooks:
+    hooks = {*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()} - {input_by_position}
+    if hooks or is_parametrized(layer) or not isinstance(layer.weight, nn.Parameter):
         return "changed by a hook or a parametrisation"
     return None

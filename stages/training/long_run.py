@@ -20,6 +20,7 @@ from fp8gate.validation.arms import (
     Stop,
     worst_of_each,
 )
+from fp8gate.validation.attestation import ACCEPTED, UNJUDGED
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules.live_divergence import Guard
 from fp8gate.validation.stage_names import CONVERGENCE
@@ -87,10 +88,10 @@ class LongRun(LoopHooks):
         return worst_of_each({"": findings + [Finding.from_json(each) for each in self._earlier["findings"]]})
 
     def _checkpoint(self, step: int) -> None:
-        probed = self._probes.inspector.steps
-        found = self._with_earlier(self._probes.findings(CONVERGENCE, final=False) if probed else [])
+        probed = self._probes.inspector.ledger.steps
+        found = self._with_earlier(self._probes.findings(CONVERGENCE) if probed else [])
         # Other findings short of a pass, such as a layer not seen yet, may still be settled.
-        lasting = [each for each in found if each.status is Status.FAIL or each.check == "signal"]
+        lasting = [each for each in found if each.status is Status.FAIL or each.check in ("signal", UNJUDGED, ACCEPTED)]
         run = {
             "seconds": self._seconds(),
             "findings": [asdict(each) | {"status": str(each.status)} for each in lasting],
@@ -115,7 +116,7 @@ class LongRun(LoopHooks):
                 trainer.load_state_dict(content["trainer"])
                 run = content["run"]
                 self._earlier, self.guard = run | {"resumed_at": [*run["resumed_at"], step]}, Guard(**run["guard"])
-                self._probes.inspector.steps.extend(run["probed"])
+                self._probes.inspector.ledger.steps.extend(run["probed"])
                 self._probes.seconds = run["probe_seconds"]
                 self.checkpoints.keep_only([each for each in steps if each <= step])
                 return int(run["journal"])

@@ -1,6 +1,6 @@
 """Switching a model's linear layers between BF16 and FP8, over one set of FP32 master weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import cast
@@ -13,7 +13,7 @@ from fp8gate.kernels.backends import Backend
 from fp8gate.kernels.backends.own import OwnLayers
 from fp8gate.kernels.grouped import Experts
 from fp8gate.kernels.linear import RoundedLinear
-from fp8gate.stages.training.linear_layers import Layout
+from fp8gate.stages.training.linear_layers import Layout, input_by_position
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,7 @@ class Precision:
         self._places = {
             place: names[each] for place, each in model.named_modules(remove_duplicate=False) if each in names
         }
+        self._take_keywords(self.bf16)
         self.active: Conversion | None = None
         if own:
             own.switch(model, None)
@@ -50,7 +51,15 @@ class Precision:
             if names[0] in selected:
                 experts |= zip(names, backend.experts(Experts(masters[name] for name in names)), strict=True)
         lone = {name: backend.linear(cast(nn.Linear, masters[name])) for name in selected if name not in experts}
+        self._take_keywords(lone)
         return Conversion(backend, {name: (experts if name in experts else lone)[name] for name in selected})
+
+    def _take_keywords(self, layers: Mapping[str, nn.Module]) -> None:
+        """`nn.Linear` may be called with `input=`, and each stand-in has its own name for that."""
+        experts = {name for group in self.layout.experts.values() for name in group}
+        for name, layer in layers.items():
+            if name in self.layout.plain and name not in experts:
+                layer.register_forward_pre_hook(input_by_position, with_kwargs=True, prepend=True)
 
     def use(self, conversion: Conversion | None) -> None:
         """Run in FP8 from now on, or with None in BF16."""

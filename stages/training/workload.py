@@ -1,7 +1,7 @@
 """What is trained: the model, its data, its loss and its optimiser. The training loop knows nothing else of them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +69,12 @@ def next_token_loss(model: nn.Module, tokens: Any) -> Tensor:
     if not isinstance(tokens, Tensor) or tokens.is_floating_point() or tokens.ndim != 2:
         raise CannotJudge("the default loss takes a batch of tokens [rows, length]; name your own under `loss`")
     output = model(tokens[:, :-1])
-    logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    logits = logits[0] if isinstance(logits, tuple | list) else logits
+    if not isinstance(logits, Tensor):
+        raise CannotJudge(
+            f"the default loss finds no `logits` in the model's {type(output).__name__}; name your own under `loss`"
+        )
     loss = nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
     return loss + output.balancing_loss if isinstance(output, Output) and model.training else loss
 

@@ -126,7 +126,7 @@ def test_compiled_blocks_with_an_fp8_all_gather_pass(tmp_path, monkeypatch):
     script = (folder / "train.py").read_text()
     (folder / "train.py").write_text(script.replace('{"emulate"', '{"enable_fsdp_float8_all_gather": True, "emulate"'))
     found = {each.check: each for each in conformance(folder, monkeypatch)}
-    assert {check for check, each in found.items() if each.status is not Status.PASS} == {"coverage"}, found
+    assert {check for check, each in found.items() if each.status is not Status.PASS} == set(), found
     assert found["audit"].message.startswith("8 of 9 linear layers")
 
 
@@ -161,3 +161,21 @@ def test_the_hugging_face_example_forks_from_its_baselines_checkpoint(tmp_path, 
     assert baseline == resumed != fork
     assert (arms[2].manifest["bf16_steps"], arms[2].manifest["steps_done"]) == (8, 16)
     assert Report(arms[2].findings + judge_arms([], [Pair(arms[2], arms[0])])).verdict == "pass"
+
+
+@pytest.mark.gpu
+def test_megatron_with_fused_accumulation_conforms(tmp_path, monkeypatch):
+    pytest.importorskip("megatron.core")
+    found = {each.check: each for each in conformance(copy_of("megatron", tmp_path / "repo"), monkeypatch)}
+    assert [each.message for each in found.values() if each.status not in (Status.PASS, Status.WARN)] == []
+    assert found["layers"].status is found["gradient_sums"].status is Status.PASS, found
+
+
+@pytest.mark.gpu
+def test_megatron_that_overwrites_main_grad_with_each_micro_batch_fails(tmp_path, monkeypatch):
+    pytest.importorskip("megatron.core")
+    line = "            loss += share.detach()\n"
+    folder = copy_of("megatron", tmp_path / "repo", line, line + "            gpt.set_is_first_microbatch()\n")
+    failure = first_failure(folder, monkeypatch)
+    assert failure.check == "gradient_sums", failure
+    assert "the sum of its 2 parts" in failure.message

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
+from fp8gate.validation.attestation import ACCEPTED
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status, Verdict, worst
 from fp8gate.validation.rules.serving import margins_of
@@ -14,6 +15,7 @@ T = TypeVar("T")
 EVIDENCE_SCHEMA = 1
 DECISION_SCHEMA = 1
 REASON_LENGTH = 600
+ACCEPTED_NAMED = 5
 DECISIONS = ("waiver", "approval")
 APPROVED_BASELINE = "approved_baseline"
 """The check of a baseline against the approved one."""
@@ -110,6 +112,8 @@ class Evidence:
     fp8_share: float = 0.0
     """Of the GEMM FLOPs, the least over the recipes."""
     fp8_shares: dict[str, float] = field(default_factory=dict)
+    accepted: list[str] = field(default_factory=list)
+    """Some of the places that went unchecked because the commit's settings accept them."""
     serving_margins: dict[str, float] = field(default_factory=dict)
     """By variant and measure, as in `fnuz_kv/accuracy`."""
     reason: str = ""
@@ -188,6 +192,7 @@ class Evidence:
                 shares[each.subject] = min(round(each.value or 0.0, 6), shares.get(each.subject, 1.0))
         progress = [each.value for each in counted if (each.stage, each.check) in PROGRESS and each.value is not None]
         pairs = max((len(each.details.get("seeds", ())) for each in counted if each.check == "parity"), default=0)
+        accepted = [each for each in counted if each.check == ACCEPTED]
         return replace(
             self,
             verdict=report.verdict,
@@ -201,6 +206,7 @@ class Evidence:
             progress=min(progress, default=None),
             fp8_share=min(shares.values(), default=0.0),
             fp8_shares=shares,
+            accepted=sorted({name for each in accepted for name in each.details["places"]})[:ACCEPTED_NAMED],
             serving_margins=margins_of(counted),
             reason=report.reason[:REASON_LENGTH],
         )

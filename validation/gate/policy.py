@@ -48,6 +48,8 @@ class Policy:
     allow_waivers: bool = True
     allow_emulated: bool = False
     allow_unattested: bool = False
+    allow_unjudged: bool = False
+    """Whether a flow counts in which `probes.accept` let something go unchecked."""
     allow_altered_recipes: bool = False
     binding: tuple[str, ...] = ()
     """No key of a file: the floors that also refuse evidence which cannot show them. `floors.binding` finds them."""
@@ -163,6 +165,8 @@ def shortfalls(flow: Evidence, policy: Policy) -> Iterator[str]:
             yield f"{stage} was {status} ({flow.reason})" if status else f"it left out {stage}"
     if not (flow.attested or policy.allow_unattested):
         yield "it is unattested: nothing shows that its runs came from this tree or ran in FP8"
+    if flow.accepted and not policy.allow_unjudged:
+        yield f"it accepted {', '.join(flow.accepted)} without a check, which takes allow_unjudged in the policy"
     if flow.emulated and not policy.allow_emulated:
         yield f"it emulated {', '.join(flow.emulated)}"
     if missing := [recipe for recipe in policy.recipes if recipe not in flow.backends]:

@@ -1,5 +1,6 @@
 """Faults in the model, the converter and the training loop. They work on any backend."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import RECIPES
 from fp8gate.stages.training.models.llama import Attention
 from fp8gate.stages.training.precision import Conversion, Precision
+from fp8gate.stages.training.probes.autograd_graph import next_node_number, nodes_since
 from fp8gate.stages.training.trainer import Trainer, Watcher
 
 LATE_STEP = 15
@@ -107,9 +109,22 @@ def _round_masters(conversion: Conversion) -> None:
 class ShrinksOneWgradLate(Trainer):
     def switch(self, backend: Backend) -> Conversion:
         conversion = super().switch(backend)
-        weight = list(conversion.layers.values())[-1].get_parameter("weight")
-        weight.register_hook(lambda gradient: gradient * 0.9 if self.steps_done >= LATE_STEP else None)
+        layer = list(conversion.layers.values())[-1]
+        healthy = layer.forward
+
+        def forward(x: Tensor) -> Tensor:
+            first, y = next_node_number(), healthy(x)
+            for node in nodes_since(first, [y]) if self.steps_done >= LATE_STEP else ():
+                ends = [getattr(end, "variable", None) is layer.weight for end, _ in node.next_functions]
+                node.register_hook(functools.partial(_shrunk, ends))
+            return y  # type: ignore[no-any-return]
+
+        layer.forward = forward
         return conversion
+
+
+def _shrunk(chosen: list[bool], gradients: tuple[Tensor, ...], _: object) -> tuple[Tensor, ...]:
+    return tuple(each * 0.9 if is_chosen else each for each, is_chosen in zip(gradients, chosen, strict=True))
 
 
 class _SkipsLayers(Precision):

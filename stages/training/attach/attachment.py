@@ -20,22 +20,31 @@ from torch.utils._pytree import tree_leaves
 from fp8gate.kernels.recipes import recipe_named
 from fp8gate.stages.training import environment
 from fp8gate.stages.training.attach import provenance
-from fp8gate.stages.training.attach.declared_recipe import ATTENTION, is_plain_layer, te_kind
 from fp8gate.stages.training.attach.degrade import degrade
 from fp8gate.stages.training.attach.model_calls import Arguments, Entry, unwrapped
-from fp8gate.stages.training.attach.probed_step import Watch, named_modules
-from fp8gate.stages.training.attach.rank_ledger import Account
 from fp8gate.stages.training.attach.step_clock import Clock
+from fp8gate.stages.training.probes.autograd_graph import backward_pass
+from fp8gate.stages.training.probes.inspector import HookResult, Inspector, is_being_recorded
 from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
+from fp8gate.stages.training.probes.model_ledger import Expectation
+from fp8gate.stages.training.probes.optimiser.rank_exchange import rank_and_count
+from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
+from fp8gate.stages.training.probes.probed_step import named_modules
+from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.attestation import OUTPUT_VARIABLE, Order, Record, read_order, write_record
 from fp8gate.validation.findings import Finding, Report, Status
+from fp8gate.validation.stage_names import CONVERGENCE
 
 INTERVAL = 2000
 """A probed step has cost up to 33 others, so this keeps the whole under 3%."""
 EXCLUDE = ("*head", "output", "*embed*", "*router*", "*.gate")
 PROBES_KEPT = 1000
 """The latest probed steps whose telemetry a record holds."""
+MOST_PASSES = 256
+"""That are probed in one step, so that a loop which never updates is not probed for ever."""
+LONGEST_WAIT = 20
+"""Times the passes of the longest step so far. After so many without an update, every step is being skipped."""
 
 
 def attach(
@@ -45,12 +54,14 @@ def attach(
     exclude: Sequence[str] = EXCLUDE,
     interval: int = INTERVAL,
     output: str | os.PathLike[str] | None = None,
+    accept: Sequence[str] = (),
 ) -> "Attachment":
     """Check `model`, or a pipeline stage's chunks, while it trains. Call this on every rank, after wrapping it.
 
-    In a flow, the flow's settings replace `recipe`, `exclude` and `interval`. Alone, each layer is held to its own
-    configuration; with `recipe`, every layer that `exclude` does not match must also run that recipe. Records go to
-    `output`, by default the folder in `FP8GATE_OUTPUT`.
+    In a flow, the flow's settings replace `recipe`, `exclude`, `interval` and `accept`. Alone, each layer is held to
+    its own configuration; with `recipe`, every layer that `exclude` does not match must also run that recipe. FP8 work
+    that no check can judge keeps the verdict from a pass, unless `accept` matches its module. Records go to `output`,
+    by default the folder in `FP8GATE_OUTPUT`.
     """
     models = [model] if isinstance(model, nn.Module) else list(model) if isinstance(model, Sequence) else []
     if not models or not all(isinstance(each, nn.Module) for each in models):
@@ -61,8 +72,10 @@ def attach(
     order = read_order(Path(folder)) if folder else None
     if order is None:
         fields = asdict(recipe_named(recipe)) if recipe not in (None, BASELINE) else None
-        patterns = [exclude] if isinstance(exclude, str) else list(exclude)
-        order = Order(precision=recipe, recipe=fields, interval=interval, include=["*"], exclude=patterns)
+        excluded, accepted = ([each] if isinstance(each, str) else list(each) for each in (exclude, accept))
+        order = Order(
+            precision=recipe, recipe=fields, interval=interval, include=["*"], exclude=excluded, accept=accepted
+        )
     return Attachment(models, order, Path(folder).absolute() if folder else None)
 
 
@@ -70,11 +83,13 @@ class Attachment:
     """Its public part is `report`, `step` and `close`. As a context manager, it closes on leaving."""
 
     def __init__(self, models: Sequence[nn.Module], order: Order, output: Path | None) -> None:
-        self._order, self._output, self._account = order, output, Account(order)
+        self._order, self._output = order, output
         self._models = {f"chunk{i}" if len(models) > 1 else "": unwrapped(each) for i, each in enumerate(models)}
-        self._steps = self._tokens = 0
-        self._forward_seen = self._probed = self._closed = False
-        self._watch: Watch | None = None
+        self._steps = self._tokens = self._passes = self._most_passes = 0
+        self._forward_seen = self._probed = self._awaited = self._closed = False
+        cure = "name it in probes.accept" if order.steps else "name it in attach's `accept`"
+        self._inspector = Inspector(self._models, Expectation(order=order, cure=cure), self._step_under_way)
+        self._ledger = self._inspector.ledger
         self._clock, self._probe_start, self._probe_seconds = Clock(), 0.0, 0.0
         self._metrics: deque[dict[str, Any]] = deque(maxlen=PROBES_KEPT)
         self._first_batch: str | None = None
@@ -84,7 +99,7 @@ class Attachment:
         self._entries = [Entry(each, self._before, self._after) for each in self._models.values()]
         self._identify()
         self._hooks = (
-            register_optimizer_step_pre_hook(lambda *_: self._end_probe()),
+            register_optimizer_step_pre_hook(self._before_optimiser),
             register_optimizer_step_post_hook(self._after_optimiser),
         )
         self._pid = os.getpid()
@@ -98,21 +113,31 @@ class Attachment:
 
     def report(self) -> Report:
         """This rank's findings so far."""
-        return Report(self._account.conclusions())
+        if self._inspector.passes is None:
+            self._inspector.end()
+        return Report(self._findings())
 
     def step(self) -> None:
         """End a step. Only a loop that updates its weights without a torch optimiser needs to call this."""
         if not self._forward_seen:
             return
-        self._end_probe()
+        if backward_pass() == -1:
+            self._end_probe()
         self._steps += 1
-        self._clock.tick(self._device, counts=not self._probed and self._steps > self._order.bf16_steps)
+        self._most_passes, self._passes = max(self._most_passes, self._passes), 0
+        looks, followed = self._steps % STEPS_PER_LOOK == 0, self._inspector.update.is_following(self._steps)
+        self._clock.tick(self._device, counts=not (self._probed or followed) and self._steps > self._order.bf16_steps)
         probed, self._forward_seen, self._probed = self._probed, False, False
-        last = self._order.steps
-        if probed and last is None:
+        if looks:
+            with self._ledger.probing("the weights"):
+                self._inspector.weights.look(self._steps)
+        if self._order.steps is None and (probed or (looks and self._ledger.problems["finite"])):
             self._publish(final=False)
-        elif last is not None and self._steps in (last, last + 1):
-            # Not left to the exit: the children of `multiprocessing` skip their exit handlers.
+        self._publish_if_last()
+
+    def _publish_if_last(self) -> None:
+        """Not left to the exit: the children of `multiprocessing` skip their exit handlers."""
+        if (last := self._order.steps) is not None and self._steps in (last, last + 1):
             self._publish(final=True)
 
     def close(self) -> None:
@@ -121,61 +146,74 @@ class Attachment:
             return
         self._closed = True
         atexit.unregister(self.close)
+        is_published = self._steps == self._order.steps and not (self._inspector.awaits_optimiser or self._passes)
         self._end_probe()
+        self._inspector.end()
         for hook in self._hooks:
             hook.remove()
         for entry in self._entries:
             entry.close()
-        if self._steps != self._order.steps:
+        if not is_published:
             self._publish(final=True)
 
     def _identify(self) -> None:
         """At the start and at the first call, since the process group may be gone by the exit."""
-        self._rank, self._ranks = provenance.rank_and_count()
+        self._rank, self._ranks = rank_and_count()
         self._topology = provenance.topology(self._models.values())
         self._seed = torch.initial_seed()
         parameters = [each for model in self._models.values() for each in model.parameters()]
         self._parameters = sum(each.numel() for each in parameters)
         self._device = next((each.device for each in parameters if each.is_cuda), self._device)
-        for model in self._models.values():
-            self._account.weights.find_shards(model)
 
     def _is_due(self, step: int) -> bool:
         first = self._order.bf16_steps + 1
         regular = step > first and step % self._order.interval == 0
         return regular or step in (1, first, first + STEPS_TO_LEAVE_GRID, self._order.steps)
 
+    def _step_under_way(self) -> int:
+        """A second optimiser steps after the first has ended the step."""
+        return self._steps + self._forward_seen
+
     def _before(self, entry: Entry, arguments: Arguments) -> None:
-        training, step = torch.is_grad_enabled(), self._steps + 1
-        if self._watch:
-            self._watch.paused = not training
-        if not training:
-            return
-        if entry is self._entries[0]:
-            self._count_tokens(arguments)
-        if not self._forward_seen:
+        inspector, training, step = self._inspector, torch.is_grad_enabled(), self._steps + 1
+        training, begins = training and not is_being_recorded(), False
+        if training and not self._forward_seen:
+            self._end_probe()
+            inspector.end()
             self._forward_seen = True
             if step == 1:
                 self._identify()
             if self._order.degrade and step == self._order.bf16_steps + 1:
                 self._degrade()
-            if self._is_due(step):
-                self._account.step, self._probed, self._probe_start = step, True, time.perf_counter()
-                with self._account.probing("the model"):
-                    self._watch = Watch(self._account, self._models, compiled=entry.compiled)
-        if self._watch:
-            self._watch.before(entry, arguments)
+            if begins := self._is_due(step):
+                self._probed, self._probe_start = True, time.perf_counter()
+                warming_up = self._order.recipe is not None and step <= self._order.bf16_steps
+                inspector.begin(warming_up=warming_up, compiled=entry.wrapped)
+        if training and entry is self._entries[0]:
+            self._passes += entry.model.training
+            self._count_tokens(arguments)
+        if inspector.passes and inspector.passes.passes >= MOST_PASSES:
+            inspector.end_passes(f"a step has more than {MOST_PASSES} passes")
+        if inspector.passes:
+            inspector.passes.step.paused = not training
+            # The probes' own hook on the model comes too late for the call that installs it.
+            if begins or entry.wrapped:
+                inspector.passes.enter(entry.model, *arguments)
 
     def _degrade(self) -> None:
         for name, module in named_modules(self._models):
             multiplies = is_plain_layer(module) or te_kind(module) not in (None, ATTENTION)
-            if multiplies and self._account.is_selected(name):
+            if multiplies and self._ledger.is_selected(name):
                 degrade(module)
 
-    def _after(self, output: object) -> None:
-        if self._watch:
-            self._watch.after(output)
-            self._watch.paused = False
+    def _after(self, entry: Entry, output: object) -> None:
+        if passes := self._inspector.passes:
+            if entry.wrapped:
+                passes.leave(entry.model, output)
+            passes.step.paused = False
+        if self._forward_seen and torch.is_grad_enabled() and not is_being_recorded():
+            with self._ledger.probing("the model's output"):
+                self._inspector.weights.see_output(self._steps + 1, output)
 
     def _count_tokens(self, arguments: Arguments) -> None:
         """Token IDs count one each; of other inputs, each example does."""
@@ -184,26 +222,47 @@ class Attachment:
             self._tokens += len(batch) if batch.is_floating_point() else batch.numel()
             if self._first_batch is None:
                 self._first_batch = ""
-                with self._account.probing("the first batch"):
+                with self._ledger.probing("the first batch"):
                     self._first_batch = hashlib.sha256(batch.detach().double().cpu().numpy().tobytes()).hexdigest()
 
+    def _before_optimiser(self, optimiser: torch.optim.Optimizer, args: Any, kwargs: Any) -> HookResult:
+        return None if torch.compiler.is_compiling() else self._inspector.before_update(optimiser, args, kwargs)
+
     def _after_optimiser(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
-        if self._forward_seen and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return
+        inspector, was_awaited = self._inspector, self._inspector.awaits_optimiser or self._awaited
+        inspector.after_update(optimiser)
+        if inspector.is_updating:
+            return  # This was the step of a parent class.
+        self._awaited = inspector.awaits_optimiser
+        if inspector.passes is None and not self._awaited:
+            inspector.end()
+        if self._forward_seen:
             self._config = self._config or provenance.settings_of(optimiser)
             self.step()
+        elif was_awaited:
+            self._publish_if_last()
 
     def _end_probe(self) -> None:
-        if torch.compiler.is_compiling() or not self._watch:
-            return
-        watch, self._watch = self._watch, None
-        watch.close()
-        self._probe_seconds += time.perf_counter() - self._probe_start
-        if self._account.metrics:
-            self._metrics.append({"step": self._account.step, **self._account.metrics})
-            self._account.metrics = {}
+        self._inspector.end_passes()
+        if self._probe_start:
+            self._probe_seconds, self._probe_start = self._probe_seconds + time.perf_counter() - self._probe_start, 0.0
+            if self._ledger.metrics:
+                self._metrics.append({"step": self._ledger.step, **self._ledger.metrics})
+
+    def _findings(self) -> list[Finding]:
+        findings = self._inspector.findings(CONVERGENCE, self._steps)
+        if self._steps and self._passes > max(STEPS_PER_LOOK, LONGEST_WAIT * self._most_passes):
+            message = f"no update followed the last {self._passes} training passes, so every step is being skipped"
+            findings.append(Finding(CONVERGENCE, "skips", self._ledger.subject, Status.INCONCLUSIVE, message))
+        elif self._ledger.steps and not self._steps:
+            message = "no step has ended: step a torch optimiser, or call this attachment's step()"
+            findings.append(Finding(CONVERGENCE, "skips", self._ledger.subject, Status.INCONCLUSIVE, message))
+        return findings
 
     def _publish(self, *, final: bool) -> None:
-        findings = self._account.conclusions()
+        findings = self._findings()
         if self._order.steps is None:
             self._print(findings, final=final)
         if self._output:
@@ -223,7 +282,7 @@ class Attachment:
                     print(f"{where}: {each.status.upper()} {each.subject}: {each.message}", file=sys.stderr)
 
     def _record(self, findings: list[Finding]) -> Record:
-        account, order = self._account, self._order
+        ledger, order = self._ledger, self._order
         foreign = provenance.foreign_code(order.sources) if order.steps else ["it ran outside a flow"]
         config = self._config | {"parameters": self._parameters}
         return Record(
@@ -242,10 +301,10 @@ class Attachment:
             hardware=environment.hardware(self._device),
             versions=environment.versions(environment.TRAINERS),
             variables=environment.variables(),
-            backends=sorted(account.backends),
-            emulated=account.emulated,
-            fp8_flops=account.fp8_flops,
-            flops=float(account.flops.total()),
+            backends=sorted(ledger.backends),
+            emulated=ledger.emulated,
+            fp8_flops=ledger.fp8_flops,
+            flops=float(ledger.flops.total()),
             step_seconds=self._clock.median_seconds(),
             probe_seconds=self._probe_seconds,
             findings=findings,

@@ -21,15 +21,16 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 class Entry:
-    """Calls `before(entry, arguments)` and `after(output)` around the outermost call of `model`."""
+    """Calls `before(entry, arguments)` and `after(entry, output)` around the outermost call of `model`."""
 
     def __init__(
-        self, model: nn.Module, before: Callable[["Entry", Arguments], None], after: Callable[[Any], None]
+        self, model: nn.Module, before: Callable[["Entry", Arguments], None], after: Callable[["Entry", Any], None]
     ) -> None:
         if model in _entries:
             raise ValueError("this model is attached already")
         self.model, self.before, self.after = model, before, after
         self.depth, self.wrapped = 0, False
+        """`wrapped` says that the call under way is compiled as a whole."""
         self._hooks = (
             model.register_forward_pre_hook(_enter, prepend=True, with_kwargs=True),
             model.register_forward_hook(_leave, always_call=True),
@@ -40,21 +41,6 @@ class Entry:
         _entries[model] = self
         _watch_compiled_wrappers()
 
-    @property
-    def compiled(self) -> bool:
-        """Whether the call under way runs compiled code."""
-        return self.wrapped or any(
-            isinstance(each, OptimizedModule)
-            or each._compiled_call_impl is not None
-            or hasattr(vars(each).get("forward"), "_torchdynamo_orig_callable")
-            for each in self.model.modules()
-        )
-
-    @property
-    def outermost(self) -> bool:
-        """Whether no other hook, such as FSDP's, has begun this call."""
-        return self.wrapped or next(iter(self.model._forward_pre_hooks)) == self._hooks[0].id
-
     def around(self, call: Callable[..., Any], arguments: Arguments) -> Any:
         if self.wrapped or self.depth:
             return call(*arguments[0], **arguments[1])
@@ -63,7 +49,7 @@ class Entry:
             self.before(self, arguments)
             output = call(*arguments[0], **arguments[1])
         finally:
-            self.after(output)
+            self.after(self, output)
             self.wrapped = False
         return output
 
@@ -86,7 +72,7 @@ def _leave(model: nn.Module, _: object, output: Any) -> None:
     if not torch.compiler.is_compiling() and (entry := _entries.get(model)) and entry.depth and not entry.wrapped:
         entry.depth -= 1
         if not entry.depth:
-            entry.after(output)
+            entry.after(entry, output)
 
 
 @functools.cache

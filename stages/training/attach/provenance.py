@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from fp8gate.stages.training.attach.weight_checks import is_sharded
+from fp8gate.stages.training.probes.optimiser.rank_exchange import rank_and_count
+from fp8gate.stages.training.probes.tensors import is_sharded
 from fp8gate.stages.training.user_code.installed import stand_ins
 
 GENERATED = ("_remote_module", "__triton", "__mp_main__", "fp8gate")
@@ -55,12 +56,6 @@ def _holds_libraries(folder: Path) -> bool:
     if folder == Path(sysconfig.get_path("stdlib")) or folder.name in ("site-packages", "dist-packages"):
         return True
     return str(folder) in sys.path and any(folder.glob("*.dist-info"))
-
-
-def rank_and_count() -> tuple[int, int]:
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 1
 
 
 def topology(models: Iterable[nn.Module]) -> dict[str, Any]:

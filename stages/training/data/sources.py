@@ -1,6 +1,6 @@
 """From a config to batches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, default_collate
 
 from fp8gate.conf.schema import Config
 from fp8gate.conf.workload import CustomConfig, HuggingFaceConfig, TextConfig, TokensConfig
@@ -88,13 +88,13 @@ def _text(config: Config, data: TextConfig) -> Corpus:
 
 
 def _custom(config: Config, data: CustomConfig) -> Source:
-    """The target gives `Batches`, or two datasets: one to train on and one held out."""
+    """The target gives `Batches`, or two datasets or their loaders: one to train on and one held out."""
     cpu = torch.device("cpu")
     reseed(cpu, 0)
     batches, examples = import_target.bind("data", data.call)(), None
     if isinstance(batches, tuple | list) and len(batches) == 2:
-        examples = len(batches[0])
-        batches = Shuffled(batches[0], batches[1], config.train, default_collate)
+        (train, collate), (held_out_part, _) = (_indexed(part, config, data) for part in batches)
+        examples, batches = len(train), Shuffled(train, held_out_part, config.train, collate)
     if not isinstance(batches, Batches):
         raise CannotJudge(
             f"data must give two datasets, or an object with train(seed, step) and held_out(); "
@@ -117,6 +117,31 @@ def _custom(config: Config, data: CustomConfig) -> Source:
     if shared := sum(row in seen for each in held_out for row in _rows(each)):
         raise CannotJudge(f"{shared} held-out examples are among the first training batches; keep the two apart")
     return Source(batches=batches, batch_size=len(rows), digest=tensors_digest([held_out, sampled]), examples=examples)
+
+
+def _indexed(part: Any, config: Config, data: CustomConfig) -> tuple[Any, Callable[[list[Any]], Any]]:
+    """A dataset that takes an index, and what makes a batch of its examples."""
+    target, collate = data.call["_target_"], default_collate
+    if isinstance(loader := part, DataLoader):
+        part, collate = loader.dataset, loader.collate_fn
+        in_any_order = type(loader.sampler) in (SequentialSampler, RandomSampler) and loader.batch_size
+        if not isinstance(part, IterableDataset) and not in_any_order:
+            raise CannotJudge(
+                f"data: {target} gave a DataLoader that chooses its own batches, but fp8gate draws them from the seed; "
+                "give its dataset, or an object with train(seed, step) and held_out()"
+            )
+        if not isinstance(part, IterableDataset) and loader.batch_size != config.train.batch_size:
+            raise CannotJudge(
+                f"data: {target} gave a DataLoader with batches of {loader.batch_size}, but train.batch_size is "
+                f"{config.train.batch_size}; set train.batch_size={loader.batch_size}, or give its dataset"
+            )
+    if isinstance(part, IterableDataset) or not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):
+        raise CannotJudge(
+            f"data: {target} gave a {type(part).__name__}, which takes no index, so a step's batch could not be drawn "
+            "again from its seed; give list(itertools.islice(dataset, COUNT)), or an object with train(seed, step) "
+            "and held_out()"
+        )
+    return part, collate
 
 
 def _rows(batch: Any) -> list[str]:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fp8gate.kernels.blocks import amax, times_grid
-from fp8gate.kernels.formats import format_of
+from fp8gate.kernels.blocks import amax
 from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.scales import scale_for
-from fp8gate.stages.training.probes.gemm_check import CLIPPED
+from fp8gate.stages.training.probes.gemm_check import losses_of
 from fp8gate.stages.training.trainer import Trainer
 from fp8gate.validation.rules.early_warnings import WATCH
 
@@ -77,9 +76,8 @@ class Readings:
         if recipe.history and scale is None:
             return
         cast = quantise(x, recipe, role, None if scale is None else scale.view(1, 1))
-        scaled = times_grid(x, cast.descale.reciprocal()).abs()
-        self._note(f"{name}/{role}/saturation", (scaled > format_of(cast.data).largest * CLIPPED).float().mean())
-        self._note(f"{name}/{role}/underflow", ((cast.dequantise() == 0) & (x != 0)).float().mean())
+        for loss, share in losses_of(x, cast).items():
+            self._note(f"{name}/{role}/{loss}", share)
         if scale is not None:
             ratio = torch.where(largest > 0, scale / scale_for(largest, recipe, role), 1.0)
             self._note(f"{name}/{role}/overshoot", ratio)

@@ -1,41 +1,49 @@
-"""How a forward pass's GEMM FLOPs divide among the linear layers."""
+"""Counting GEMM FLOPs, one operator at a time."""
 
 import functools
-import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+from fp8gate.stages.training.probes.operators import OperatorWatch
+
+_LEFT_OPERAND = {
+    **dict.fromkeys(("mm", "bmm", "_int_mm", "_grouped_mm", "block_scaled_mm"), 0),
+    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), 0),
+    **dict.fromkeys(("addmm", "baddbmm", "_addmm_activation"), 1),
+}
+"""By operator, the argument whose last axis is summed over."""
+
+
+def flops_of(operator: str, args: Sequence[Any], result: Any) -> int:
+    """Of a matrix product, a convolution or fused attention in a forward pass; otherwise 0."""
+    if operator in _LEFT_OPERAND:
+        return int(2 * result.numel() * args[_LEFT_OPERAND[operator]].shape[-1])
+    if operator == "convolution":
+        return int(2 * (args[0] if args[6] else result).numel() * args[1].shape[1:].numel())
+    if operator.startswith("_scaled_dot_product") and "backward" not in operator and not args[0].is_nested:
+        return int(2 * (args[0].numel() + result[0].numel()) * args[1].shape[-2])
+    return 0
 
 
 def flop_shares(layers: Mapping[str, nn.Module], forward: Callable[[], object]) -> dict[str, float]:
-    """Each layer's share. Attention, convolutions and bare matrix products make up the rest.
+    """Each layer's share of a forward pass. Attention, convolutions and bare matrix products make up the rest.
 
-    Run this in BF16: torch cannot count inside another library's kernels.
+    Run this in BF16: another library's kernels are not operators.
     """
     counts: Counter[str] = Counter()
+    everything: list[int] = []
 
     def count(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         counts[name] += 2 * inputs[0].shape[-1] * output.numel()
 
-    cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    unknown_to_torch = {cpu_attention: _attention, torch.ops.aten._grouped_mm: _grouped}
-    counter = FlopCounterMode(display=False, custom_mapping=unknown_to_torch)
-    with ExitStack() as hooks, counter:
+    watch = OperatorWatch(lambda call: everything.append(flops_of(call.name, call.args, call.result)))
+    with ExitStack() as hooks, watch:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(functools.partial(count, name)))
         forward()
-    total = max(counter.get_total_flops(), counts.total(), 1)
+    total = max(sum(everything), counts.total(), 1)
     return {name: counts[name] / total for name in layers}
-
-
-def _attention(query: Any, key: Any, value: Any, *_: object, **__: object) -> int:
-    return int(sdpa_flop_count(query, key, value))
-
-
-def _grouped(a: Any, b: Any, *_: object, **__: object) -> int:
-    return int(2 * math.prod(a) * b[-1])

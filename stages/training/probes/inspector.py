@@ -1,110 +1,146 @@
-"""Watching a model's linear layers at chosen steps."""
+"""The one set of probes. fp8gate's own loop and `attach` both drive it, and differ only in how they find the steps."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from fp8gate.kernels.backends import Backend, DelayedState
-from fp8gate.stages.training.probes import delayed_scales
-from fp8gate.stages.training.probes.capture import Call, Trace, capture
-from fp8gate.stages.training.probes.gemm_check import gemms_of, read
-from fp8gate.stages.training.probes.ledger import LEAST_GAIN, Ledger
-from fp8gate.stages.training.probes.ledger import Problem as Problem
+from fp8gate.stages.training.probes.autograd_graph import backward_pass
+from fp8gate.stages.training.probes.model_ledger import Expectation, ModelLedger
+from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
+from fp8gate.stages.training.probes.optimiser.rank_exchange import RankExchange
+from fp8gate.stages.training.probes.optimiser.update_check import UpdateCheck
+from fp8gate.stages.training.probes.optimiser.weight_watch import WeightWatch
+from fp8gate.stages.training.probes.probed_step import ProbedStep, named_modules, parameter_name
+from fp8gate.stages.training.probes.tensors import is_sharded
+from fp8gate.validation.findings import Finding
 
-
-@dataclass(frozen=True, eq=False)
-class Watched:
-    """A layer's master parameters, and what the config says of it. None of this is taken from the converter."""
-
-    weight: Tensor
-    bias: Tensor | None
-    fp8: bool
-    shared: bool
-    """Whether other modules add to the weight's gradient, so that its wgrad cannot be seen alone."""
-    rounded: bool = True
-    """False where FP32 stands in for BF16: in a model's own layers on a CPU, which has no autocast here."""
+HookResult = tuple[tuple[Any, ...], dict[str, Any]] | None
 
 
-SaveEvidence = Callable[[str, Tensor, Tensor, Tensor, Mapping[str, Tensor]], str]
-"""From a failing layer's name, input, weight, output gradient and delayed scales to a command that replays them."""
+def is_being_recorded() -> bool:
+    """By the compiler or into a CUDA graph, where the host may not look at any value."""
+    return torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-class Inspector(Ledger):
-    def __init__(
-        self,
-        model: nn.Module,
-        layers: Mapping[str, Watched],
-        backend: Backend | None,
-        save: SaveEvidence | None = None,
-    ) -> None:
-        super().__init__({name: layer.fp8 for name, layer in layers.items()}, backend.recipe if backend else None)
-        self.model, self.layers, self.backend, self.save = model, layers, backend, save
+class Inspector:
+    """Call `begin` before a probed step's first pass and `end` after its last update.
 
-    @contextmanager
-    def watch(self, step: int, sink: Callable[[int, Mapping[str, float]], None]) -> Iterator[None]:
-        """Enter this around one forward and backward pass, before the weights are updated."""
-        modules = {name: self.model.get_submodule(name) for name in self.layers}
-        before = {name: delayed_scales.snapshot(self._state(module)) for name, module in modules.items()}
-        with capture(modules, {name: layer.weight for name, layer in self.layers.items()}) as traces:
-            yield
-        metrics: dict[str, float] = {}
-        for name in self.layers:
-            seen = self._check_layer(step, name, traces.pop(name), before[name], self._state(modules[name]))
-            metrics |= {f"layers/{name}/{key}": value for key, value in seen.items()}
-        self.steps.append(step)
-        sink(step, metrics)
+    Register `before_update` and `after_update` as the optimisers' step hooks. None of these raises.
+    """
 
-    def _state(self, module: nn.Module) -> dict[str, DelayedState]:
-        return self.backend.delayed_state(module) if self.backend else {}
+    def __init__(self, models: Mapping[str, nn.Module], expectation: Expectation, step: Callable[[], int]) -> None:
+        """`step` gives the number of the step under way, counted from 1."""
+        self.models, self.ledger, self._step = models, ModelLedger(expectation), step
+        self.weights, self.update = WeightWatch(self.ledger), UpdateCheck(self.ledger)
+        self.passes: ProbedStep | None = None
+        """Those of a probed step, until its first update."""
+        self._sums: GradientSums | None = None
+        self._exchange = RankExchange()
+        self._functions: set[type] = set()
+        self._stepping: list[torch.optim.Optimizer] = []
+        self.find_parameters()
 
-    def _check_layer(
-        self, step: int, name: str, trace: Trace, before: dict[str, DelayedState], after: dict[str, DelayedState]
-    ) -> dict[str, float]:
-        layer, calls = self.layers[name], trace.trained or trace.calls
-        if not calls or not calls[-1].x.numel():
-            if calls and not layer.shared and not any(call.x.numel() for call in calls):
-                self.judge_idle(step, name, trace.dweight)
-            return {}
-        # Of a layer that is called several times, the last call is checked.
-        call, weight = self._as_cast(calls[-1], layer), layer.weight.detach()
-        alone = len(calls) == 1 and not layer.shared
-        if call.dy is not None and layer.weight.requires_grad and trace.dweight is None:
-            self.problems["masters"].append(Problem(step, name, "wgrad", "never reaches the weight that is trained"))
-        scales = {role: each.scale for role, each in before.items()}
+    def find_parameters(self) -> None:
+        """Again, since a converter may have replaced them. FSDP2's root may be holding gathered ones."""
+        known = self.ledger.weights.trained
+        found = {
+            parameter_name(name, key): parameter
+            for name, module in named_modules(self.models)
+            for key, parameter in module.named_parameters(recurse=False)
+        }
+        self.ledger.weights.trained = found | {name: known[name] for name in found if is_sharded(known.get(name))}
+        self.update.names = {id(each): name for name, each in reversed(self.ledger.weights.trained.items())}
 
-        def save() -> str:
-            return self.save(name, call.x, weight, call.dy, scales) if self.save and call.dy is not None else ""
+    def begin(self, *, warming_up: bool, compiled: bool = False) -> None:
+        ledger, step = self.ledger, self._step()
+        self.end()
+        ledger.step, ledger.turn, ledger.warming_up, ledger.metrics = step, ledger.turn + 1, warming_up, {}
+        with ledger.probing("the model"):
+            self.find_parameters()
+            self.weights.look(step - 1)
+            self.update.follow_from(step)
+            self._sums = GradientSums(ledger, self._exchange)
+            self.passes = ProbedStep(ledger, self.models, self._sums, self._functions, compiled=compiled)
+        if self.passes:
+            self.passes.watch_operators()
 
-        metrics: dict[str, float] = {}
-        for gemm in gemms_of(call, weight, layer.bias, trace.dweight if alone else None):
-            reading = read(
-                gemm,
-                self.backend if layer.fp8 else None,
-                scales,
-                turn=len(self.steps),
-                rounded=layer.rounded,
-            )
-            usual = reading.conforms and reading.gain >= LEAST_GAIN
-            if not (usual or all(bool(each.isfinite().all()) for each in (gemm.a, gemm.b))):
-                continue  # The cause lies upstream, and the stability stage reports the NaN.
-            self.judge(step, name, gemm.name, reading, save)
-            if layer.fp8:
-                metrics |= {f"{gemm.name}/error": reading.error, f"{gemm.name}/gain": reading.gain, **reading.ranges}
-        if layer.weight.requires_grad:
-            self.judge_grid(step, name, metrics)
-        if self.backend and layer.fp8 and len(calls) == 1:
-            for role, tensor in {"input": call.x, "weight": weight, "gradient": call.dy}.items():
-                if tensor is None or role not in before:
-                    continue
-                if text := delayed_scales.stale(role, tensor, before[role], after[role], self.backend.recipe):
-                    self.problems["scales"].append(Problem(step, name, role, text))
-        return metrics
+    def end_passes(self, refusal: str = "") -> None:
+        """`refusal` says why the optimiser's gradients will not be the sum of those seen so far."""
+        passes, self.passes = self.passes, None
+        if passes is None:
+            return
+        try:
+            passes.close()
+        except Exception as error:
+            self.ledger.crashed("the end of the passes", error)
+        passes.step.sums.refusal = refusal
+        passes.step.sums.stop_following()
+        if passes.passes and not self.ledger.warming_up:
+            self.ledger.steps.append(self.ledger.step)
 
-    def _as_cast(self, call: Call, layer: Watched) -> Call:
-        """The call with its input as the quantiser got it."""
-        under_autocast = call.y is not None and call.y.dtype != call.x.dtype
-        if layer.fp8 and self.backend and self.backend.rounds_input and under_autocast:
-            return replace(call, x=call.x.bfloat16())
-        return call
+    @property
+    def awaits_optimiser(self) -> bool:
+        """Whether the probed step has gradients that no optimiser has been given yet."""
+        return bool(self._sums and any(each.terms and not each.held for each in self._sums.totals.values()))
+
+    @property
+    def is_updating(self) -> bool:
+        return bool(self._stepping)
+
+    def end(self) -> None:
+        self.end_passes()
+        sums, self._sums, self._stepping = self._sums, None, []
+        if sums:
+            with self.ledger.probing("the gradients"):
+                sums.close()
+                self.weights.after_probe(sums)
+
+    def before_update(
+        self, optimiser: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> HookResult:
+        """An optimiser that is given a closure has no gradients until it has called it."""
+        if is_being_recorded() or not (self._sums or self.update.is_following(self._step())):
+            return None
+        is_nested = any(each is optimiser for each in self._stepping)
+        self._stepping.append(optimiser)
+        if is_nested:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._has_gradients(optimiser)
+            return None
+        once = functools.cache(lambda: self._has_gradients(optimiser))
+
+        def watched() -> Any:
+            loss = closure()
+            once()
+            return loss
+
+        return (args, kwargs | {"closure": watched}) if "closure" in kwargs else ((args[0], watched, *args[2:]), kwargs)
+
+    def _has_gradients(self, optimiser: torch.optim.Optimizer) -> None:
+        sums = self._sums
+        if backward_pass() == -1:
+            self.end_passes()
+        with self.ledger.probing("the optimiser"):
+            if sums:
+                sums.check(optimiser)
+                self.update.names |= {id(each.held.master): each.name for each in sums.totals.values() if each.held}
+            self.update.before(optimiser, self._step())
+
+    def after_update(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and self._stepping and self._stepping[-1] is optimiser:
+            self._stepping.pop()
+            if not any(each is optimiser for each in self._stepping):
+                with self.ledger.probing("the update"):
+                    self.update.after(optimiser)
+
+    def findings(self, stage: str, steps_done: int) -> list[Finding]:
+        """Of the steps that have ended."""
+        with self.ledger.probing("the weights"):
+            if steps_done:
+                self.weights.look(steps_done)
+        return self.ledger.conclusions(stage) + self.weights.findings(stage, optimiser_moved=self.update.moved)

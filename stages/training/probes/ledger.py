@@ -42,6 +42,8 @@ class Ledger:
         self.problems: dict[str, list[Problem]] = defaultdict(list)
         self.checked: dict[str, set[str]] = defaultdict(set)
         """By layer, the GEMMs that were seen to run as they should."""
+        self.not_due: dict[str, set[str]] = defaultdict(set)
+        """By layer, the GEMMs that it has no reason to run, such as the wgrad of a frozen weight."""
         self.errors: dict[str, float] = defaultdict(float)
         """By FP8 layer, the largest error against BF16."""
 
@@ -59,7 +61,7 @@ class Ledger:
             note("audit", "should run in FP8 but ran in BF16", reading.error)
         else:
             note("layers", agreement.describe(), agreement.error, "" if self.problems["layers"] else save())
-        if agreement is not None:
+        if agreement is not None and reading.telling:
             self.errors[name] = max(self.errors[name], reading.error)
             if not reading.gain >= LEAST_GAIN:
                 note("signal", f"keeps {reading.gain:.0%} of the BF16 result (limit {LEAST_GAIN:.0%})", reading.gain)
@@ -84,27 +86,26 @@ class Ledger:
         """`fp8_share` is that of the GEMM FLOPs in `ran_in_fp8`. `left_out` says why layers are not judged."""
 
         def finding(check: str, status: Status, message: str, **fields: Any) -> Finding:
-            if problems := self.problems[check]:
-                first = problems[0]
-                details = {"layer": first.layer, "part": first.part, "step": first.step, "replay": first.replay or None}
-                return Finding(stage, check, subject, Status.FAIL, _describe(problems), first.value, details=details)
-            return Finding(stage, check, subject, status, message, **fields)
+            return self.failure(stage, check, subject) or Finding(stage, check, subject, status, message, **fields)
 
-        when = f"at step{'s' * (len(self.steps) > 1)} {some([str(step) for step in self.steps], 5)}"
+        when = self.when()
         if self.recipe is None:
             count = sum(map(bool, self.checked.values()))
             return [finding("audit", Status.PASS if count else Status.SKIPPED, f"{count} layers ran in BF16 {when}")]
         fp8, wanted = self.ran_in_fp8(), [name for name, in_fp8 in self.wanted.items() if in_fp8]
         audit = f"{len(fp8)} of {len(self.wanted)} linear layers, {fp8_share:.0%} of the GEMM FLOPs, ran in FP8"
         in_fp8 = Status.PASS if fp8 else Status.INCONCLUSIVE if self.problems["layers"] or left_out else Status.FAIL
-        unseen = [f"{name} {gemm}" for name in wanted for gemm in GEMMS if gemm not in self.checked[name]]
-        conform = f"fprop, dgrad and wgrad of {len(wanted)} layers match the oracle {when}"
+        settled = {name: self.checked[name] | self.not_due[name] for name in wanted}
+        unseen = [f"{name} {gemm}" for name in wanted for gemm in GEMMS if gemm not in settled[name]]
+        seen = [gemm for gemm in GEMMS if any(gemm in self.checked[name] for name in fp8)]
+        listed = " and ".join(filter(None, (", ".join(seen[:-1]), *seen[-1:])))
+        conform = f"{listed} of {len(fp8)} layers match the oracle {when}" if fp8 else "no FP8 layer was judged"
         conform += f"; not seen: {some(unseen, LAYERS_NAMED)}" if unseen else ""
         found = [
-            finding("layers", Status.WARN if unseen else Status.PASS, conform, details={"unseen": unseen}),
+            finding("layers", Status.WARN if unseen or not fp8 else Status.PASS, conform, details={"unseen": unseen}),
             finding("audit", in_fp8, audit, value=fp8_share),
             finding("signal", *self._coarseness(), details={"errors": dict(self.errors)}),
-            finding("masters", Status.PASS, "the master weights keep their precision and receive every wgrad"),
+            finding("masters", Status.PASS, "no master weight was found to lose its precision or its wgrad"),
         ]
         if left_out:
             listing = some([f"{name} ({why})" for name, why in left_out.items()], LAYERS_NAMED)
@@ -112,6 +113,17 @@ class Ledger:
         if self.recipe.history:
             found.append(finding("scales", Status.PASS, f"delayed scales are primed and follow their tensors {when}"))
         return found
+
+    def failure(self, stage: str, check: str, subject: str) -> Finding | None:
+        """The check's first problem, with the other places that share it."""
+        if not (problems := self.problems[check]):
+            return None
+        first = problems[0]
+        details = {"layer": first.layer, "part": first.part, "step": first.step, "replay": first.replay or None}
+        return Finding(stage, check, subject, Status.FAIL, _describe(problems), first.value, details=details)
+
+    def when(self) -> str:
+        return f"at step{'s' * (len(self.steps) > 1)} {some(self.steps, 5)}"
 
     def _coarseness(self) -> tuple[Status, str]:
         ranked = coarsest(self.errors)

@@ -117,7 +117,7 @@ def test_masters_that_never_leave_fp8_fail():
 @pytest.mark.parametrize("name", ["baseline-in-fp8", "baseline-in-fp16"])
 def test_a_baseline_in_another_precision_fails_its_audit(name):
     plan = plan_with(FAULTS[name])
-    _, (audit,) = train_arm(plan.trainer(plan.config, seed=0, backend=None), lambda step, metrics: None)
+    _, (audit, *_) = train_arm(plan.trainer(plan.config, seed=0, backend=None), lambda step, metrics: None)
     assert (audit.status, audit.subject) == ("fail", "bf16")
 
 

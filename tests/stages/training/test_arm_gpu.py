@@ -82,8 +82,7 @@ def test_a_model_keeps_its_own_transformer_engine_layers(recipe, tmp_path, monke
     findings = check_model(lambda each: plan.trainer(each, seed=0, backend=plan.backends[recipe]), config)
     by_check = {each.check: each for each in findings}
     assert not bad(each for each in findings if each.required)
-    assert by_check["audit"].message.startswith("1 of 2 linear layers")
-    assert list(by_check["coverage"].details["layers"]) == ["3"]
+    assert by_check["audit"].message.startswith("3 of 4 linear layers")
 
 
 @pytest.mark.parametrize("name", ["te", "torchao"])

@@ -104,7 +104,7 @@ def test_a_wrong_gradient_in_one_expert_is_named():
     trainer.model.get_parameter("blocks.0.mlp.down.2.weight").register_hook(lambda gradient: 0.97 * gradient)
     (probes := Probes(trainer)).step(lambda *_: None)
     (failure,) = (each for each in probes.findings("convergence") if each.status == "fail")
-    assert failure.message.startswith("blocks.0.mlp.down.2 wgrad")
+    assert failure.message.startswith("blocks.0.mlp.down.2.weight gradient")
 
 
 @pytest.mark.parametrize("pattern", ["*.down", "*.down.2"])

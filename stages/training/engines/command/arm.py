@@ -38,6 +38,7 @@ def order_for(
         exclude=list(config.layers.exclude),
         tree=tree,
         sources=sources,
+        accept=list(config.probes.accept),
     )
 
 

@@ -114,7 +114,7 @@ def halved_wgrad(model):
             "layers",
             "step 11: multiplies by the weight of step 1: it was quantised only once",
         ),
-        (lambda: halved_wgrad(converted(Net())), "layers", "down wgrad, first seen at step 1: 50% too small"),
+        (lambda: halved_wgrad(converted(Net())), "gradient_sums", "down.weight gradient, first seen at step 1: is not"),
     ],
 )
 def test_a_bug_fails_with_its_cause(loop, build, check, cause):
@@ -177,7 +177,7 @@ def test_a_loop_that_is_never_seen_cannot_pass(loop):
 
 
 def test_a_crash_in_a_probe_stops_no_training_and_is_no_pass(loop, monkeypatch):
-    monkeypatch.setattr("fp8gate.stages.training.attach.linear_tap.compare", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("fp8gate.stages.training.probes.taps.linear_tap.compare", lambda *_, **__: 1 / 0)
     model = converted(Net())
     attachment = loop.ordered(model, "tensorwise", 2)
     assert loop.train(model, 2).isfinite().all()
@@ -240,15 +240,16 @@ def compile_layers(model, backend):
         pytest.param(compile_whole, "inductor", marks=pytest.mark.slow),
     ],
 )
-def test_a_compiled_model_is_checked_eagerly_and_keeps_every_bit(loop, compiled, backend):
+def test_a_compiled_model_is_checked_as_it_runs_and_keeps_every_bit(loop, compiled, backend):
     torch.compiler.reset()
     alone = loop.train(compiled(converted(Net(dropout=0.1)), backend), STEPS)
     model = compiled(converted(Net(dropout=0.1)), backend)
     attachment = loop.ordered(model, "tensorwise", STEPS)
     assert torch.equal(loop.train(model, STEPS), alone)
     found = loop.found(attachment)
-    assert statuses(found) == {"coverage": Status.WARN}
-    assert "the compiled model's own kernels" in found["coverage"].message
+    # Inductor draws other random numbers than eager code, so with dropout only its GEMMs can be checked.
+    assert statuses(found) == ({"compiled": Status.WARN} if backend == "inductor" else {})
+    assert "compiled" in found
     assert found["audit"].value == pytest.approx(4 / 5)
 
 
@@ -260,7 +261,7 @@ def test_a_compiler_that_changes_the_output_fails(loop):
     model = converted(Net())
     attachment = loop.ordered(model, "tensorwise", 2)
     loop.train(torch.compile(model, backend=broken), 2)
-    assert "differs from the eager run's" in loop.found(attachment)["layers"].message
+    assert "differs from the eager run's" in loop.found(attachment)["compiled"].message
 
 
 @pytest.mark.parametrize(
@@ -293,4 +294,4 @@ model(torch.randn(8, 16)).square().sum().backward()
 optimiser.step()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "fp8gate: PASS bf16: 1 layers ran in BF16" in done.stderr
+    assert "fp8gate: WARN bf16: 1 layers ran in FP32 at step 1: this is an FP32 baseline" in done.stderr

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from fp8gate import attach
 from fp8gate.validation.findings import Status
 
 pytestmark = pytest.mark.gpu
@@ -71,7 +72,7 @@ def test_every_kind_of_module_passes_and_keeps_every_bit(te, loop, recipe, recom
     attachment = loop.ordered(model, recipe, STEPS)
     result = loop.train(model, STEPS, shape=SHAPE, micro_batches=2)
     found = loop.found(attachment)
-    assert not_passed(found).keys() <= {"layers", "signal", "priming"}, not_passed(found)
+    assert not_passed(found).keys() <= {"layers", "signal", "priming", "update"}, not_passed(found)
     assert found["layers"].status is Status.WARN, not_passed(found)
     assert_healthy(found)
     assert torch.equal(result, alone)
@@ -80,11 +81,23 @@ def test_every_kind_of_module_passes_and_keeps_every_bit(te, loop, recipe, recom
 def test_a_wgrad_that_is_added_to_a_main_gradient_is_checked(te, loop):
     model = build(te, "tensorwise", fused=True)
     matrices = [each for each in model.parameters() if each.ndim == 2]
-    for each in matrices:
-        each.main_grad = torch.full_like(each, 1e-5, dtype=torch.float32)
+    optimiser = torch.optim.Adam(model.parameters(), lr=3e-3)
+
+    def clear(step):
+        for each in matrices:
+            each.main_grad = torch.zeros_like(each, dtype=torch.float32)
+
     attachment = loop.ordered(model, "tensorwise", 2)
-    loop.train(model, 2, shape=SHAPE)
+    for step in range(2):
+        clear(step)
+        for _ in range(2):
+            model(torch.randn(SHAPE, device="cuda").bfloat16().requires_grad_()).float().square().mean().backward()
+        for each in matrices:
+            each.grad = each.main_grad.bfloat16()
+        optimiser.step()
+        optimiser.zero_grad()
     found = loop.found(attachment)
+    assert found["gradient_sums"].status is Status.PASS, not_passed(found)
     assert found["layers"].status is Status.WARN, not_passed(found)
     assert_healthy(found)
 
@@ -173,5 +186,41 @@ def test_fp8_attention_is_listed_and_not_counted(te, loop):
 
     loop.train(layer, 3, call=call, shape=(128, 4, WIDTH))
     found = loop.found(attachment)
-    assert "core_attention (FP8 attention)" in found["coverage"].message
+    assert found["unjudged"].status is Status.INCONCLUSIVE
+    assert "core_attention (FP8 attention)" in found["unjudged"].message
     assert 0.5 < found["audit"].value < 1, not_passed(found)
+
+
+def test_fusible_operations_stop_no_training_and_are_no_pass(te, loop):
+    from transformer_engine.common.recipe import Float8CurrentScaling
+
+    model = te.ops.Sequential(te.ops.Linear(WIDTH, WIDTH, dtype=torch.bfloat16), te.ops.GELU())
+    attachment = loop.ordered(model, "tensorwise", 2)
+
+    def call(x):
+        with te.autocast(recipe=Float8CurrentScaling()):
+            return model(x)
+
+    assert loop.train(model, 2, call=call, shape=SHAPE).isfinite().all()
+    found = loop.found(attachment)
+    assert attachment.report().verdict == "inconclusive", not_passed(found)
+    assert "unjudged" in found
+    assert "probes" not in found, not_passed(found)
+
+
+def test_a_backward_pass_in_high_precision_is_held_to_that(te, loop):
+    from transformer_engine.common.recipe import Float8CurrentScaling
+
+    if not hasattr(Float8CurrentScaling, "backward_override"):
+        pytest.skip("needs Transformer Engine 2.15")
+    model = nn.Sequential(*(te.Linear(WIDTH, WIDTH, params_dtype=torch.bfloat16) for _ in range(2)))
+    attachment = attach(model)
+
+    def call(x):
+        with te.autocast(recipe=Float8CurrentScaling(backward_override="high_precision")):
+            return model(x)
+
+    loop.train(model, 2, call=call, shape=SHAPE)
+    found = loop.found(attachment)
+    assert attachment.report().verdict == "pass", not_passed(found)
+    assert found["audit"].value == pytest.approx(1 / 3)

@@ -119,7 +119,7 @@ def one_rank_runs(jobs, alone, tmp_path_factory):
 def test_training_agrees_with_one_rank_and_resumes_exactly(jobs, on_ranks, one_rank_runs, stage, tmp_path):
     rows, findings, _, states = on_ranks(jobs.long_run, stage, REQUEST, tmp_path / "whole")
     assert {each.check: each.status for each in findings} == dict.fromkeys(
-        ("layers", "audit", "signal", "masters", "scales", "amax_ranks"), "pass"
+        ("layers", "audit", "signal", "masters", "scales", "update", "finite", "amax_ranks"), "pass"
     )
     # Rounding differences grow with training, so the yardstick is one rank's own under another split of the batch.
     (expected, *_, ((weights, _),)), (other_rows, *_, ((other_weights, _),)) = one_rank_runs

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fp8gate.kernels.formats import decode_e8m0
 from fp8gate.kernels.quantise import Quantised
-from fp8gate.stages.training.attach.declared_recipe import Unprobed, classes_of
+from fp8gate.stages.training.probes.tensors import Unprobed, classes_of
 
 BLOCK = 128
 MX_BLOCK = 32
@@ -25,7 +25,8 @@ _GATED = {"geglu": "gelu", "qgeglu": "qgelu", "reglu": "relu", "sreglu": "srelu"
 
 
 def is_quantised(tensor: object) -> bool:
-    return "QuantizedTensorStorage" in classes_of(tensor, "transformer_engine")
+    kinds = classes_of(tensor, "transformer_engine")
+    return "QuantizedTensorStorage" in kinds and "IdentityTensorStorage" not in kinds
 
 
 def codes_of(tensor: Any, *, transposed: bool) -> Quantised:
@@ -58,6 +59,13 @@ def normalised(module: Any, x: Tensor) -> Tensor:
     if module.normalization == "RMSNorm":
         return functional.rms_norm(x, x.shape[-1:], gamma, module.eps)
     return functional.layer_norm(x, x.shape[-1:], gamma, module.layer_norm_bias.to(dtype).float(), module.eps)
+
+
+def norm_weight_gradient(module: Any, x: Tensor, dy: Tensor) -> tuple[Tensor, float]:
+    """From the gradient of a fused norm's output; and the 2-norm of the terms of that sum."""
+    norm = functional.rms_norm if module.normalization == "RMSNorm" else functional.layer_norm
+    terms = norm(x.detach().to(module.activation_dtype).float(), x.shape[-1:], eps=module.eps).mul_(dy)
+    return terms.sum(0), float(terms.norm())
 
 
 def activated(name: str, x: Tensor) -> Tensor | None:

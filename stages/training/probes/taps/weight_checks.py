@@ -1,26 +1,21 @@
-"""A layer's weight over time and across ranks: is it trained, gathered faithfully, and cast afresh?"""
+"""A layer's weight over time and across ranks: is it gathered faithfully, and cast afresh?"""
 
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8gate.kernels.quantise import Quantised
-from fp8gate.stages.training.attach.cast_check import miscast
-from fp8gate.stages.training.attach.declared_recipe import Unprobed, classes_of
 from fp8gate.stages.training.probes.gemm_check import Operand
-from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
+from fp8gate.stages.training.probes.taps.cast_check import miscast
+from fp8gate.stages.training.probes.tensors import Unprobed, classes_of, is_plain, is_sharded
 
 FIRST_ROWS = slice(0, 16)
 """The part of a weight's early casts that is remembered."""
 EARLY_CASTS = 2
 """Those of the first step and of the first FP8 step: the two moments at which a converter runs."""
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return "DTensor" in classes_of(tensor, "torch")
 
 
 def opened(weight: Any) -> tuple[Tensor, Quantised | None]:
@@ -31,48 +26,39 @@ def opened(weight: Any) -> tuple[Tensor, Quantised | None]:
     if "Float8TrainingTensor" in kinds:
         cast = Quantised(weight._data, weight._scale.reciprocal().view(1, 1))
         return cast.dequantise(), cast
-    return (weight._tensor if "WeightWithDynamicFloat8CastTensor" in kinds else weight).detach(), None
+    values = (weight._tensor if "WeightWithDynamicFloat8CastTensor" in kinds else weight).detach()
+    if not is_plain(values):
+        raise Unprobed(f"its weight is a {type(values).__name__} whose values cannot be read")
+    return values, None
+
+
+def first_row(shard: Any) -> int | None:
+    """Where this rank's rows of a sharded parameter begin; None unless it is split along its rows alone."""
+    split = [(axis, each) for axis, each in enumerate(shard.placements) if not each.is_replicate()]
+    if len(split) != 1 or not split[0][1].is_shard(0):
+        return None
+    mesh, axis = shard.device_mesh, split[0][0]
+    return int(mesh.get_local_rank(axis) * -(-len(shard) // mesh.size(axis)))
 
 
 class Weights:
     def __init__(self) -> None:
-        self._shards: dict[tuple[nn.Module, str], Any] = {}
+        self.trained: dict[str, Any] = {}
+        """By name, the parameters that the model holds between steps: under FSDP2, the shards."""
         self._early: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
-        self._sums: dict[str, tuple[int, float]] = {}
-        self.got_gradient: set[str] = set()
 
-    def find_shards(self, model: nn.Module) -> None:
-        """Call this between steps, while FSDP2's layers hold the parameters that the optimiser updates."""
-        for module in model.modules():
-            for key, parameter in module.named_parameters(recurse=False):
-                if is_sharded(parameter):
-                    self._shards[module, key] = parameter
-
-    def misgathered(self, module: nn.Module, key: str, values: Tensor, cast: Quantised | None = None) -> str | None:
+    def misgathered(self, name: str, values: Tensor, cast: Quantised | None = None) -> str | None:
         """Each rank holds its own rows of a gathered weight to its shard, so together they check all of it."""
-        shard = self._shards.get((module, key))
-        if shard is None or shard.shape != values.shape:
-            return None
-        split = [(axis, each) for axis, each in enumerate(shard.placements) if not each.is_replicate()]
-        if len(split) != 1 or not split[0][1].is_shard(0):
+        shard: Any = self.trained.get(name)
+        if not is_sharded(shard) or shard.shape != values.shape or (start := first_row(shard)) is None:
             return None
         local, _ = opened(shard.to_local())
-        start = shard.device_mesh.get_local_rank(split[0][0]) * -(-len(values) // shard.device_mesh.size(split[0][0]))
         rows, local = slice(start, start + len(local)), local.to(values.device)
         if cast:
             wrong = bool(miscast(Operand(rows, local, Quantised(cast.data[rows], cast.descale)), may_clip=False))
         else:
             wrong = not torch.allclose(values[rows], local.to(values.dtype), rtol=0, atol=0, equal_nan=True)
         return "is not, as gathered, the shard that the optimiser updates" if wrong else None
-
-    def unmoved(self, step: int, name: str, values: Tensor) -> str | None:
-        now = float(values.sum(dtype=torch.float64))
-        then, before = self._sums.setdefault(name, (step, now))
-        if now != before or name not in self.got_gradient:
-            self._sums[name] = (step, now)
-        elif step - then >= STEPS_TO_LEAVE_GRID:
-            return f"gets gradients but is as it was at step {then}: the optimiser's updates do not reach it"
-        return None
 
     def remember(self, step: int, name: str, first_rows: Callable[[], Tensor]) -> None:
         """`first_rows` gives those of the weight's cast, dequantised."""

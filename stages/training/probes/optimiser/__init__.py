@@ -1,0 +1,1 @@
+"""The links after the backward pass: what the optimiser is given, and what it does with it."""

@@ -1,0 +1,97 @@
+"""The derivatives that a model's code writes by hand, as autograd functions, outside any module that has a tap.
+
+A function's arguments pass no hook. So its class is noted in one probed step, and wrapped in the later ones.
+"""
+
+import functools
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8gate.stages.training.probes.replay import isolated
+from fp8gate.stages.training.probes.taps.derivatives import LARGEST, wrong_gradients
+from fp8gate.stages.training.probes.taps.module_tap import CALLS, CHECK
+from fp8gate.stages.training.probes.taps.tap import Step
+from fp8gate.stages.training.probes.tensors import Unprobed, is_plain, local_values, tensors_in
+
+LIBRARIES = ("torch", "torchao", "deepspeed", "megatron", "transformer_engine")
+"""Their functions hold state, or exist to communicate."""
+_PLAIN = (bool, int, float, str, torch.dtype, type(None))
+
+
+def users_function(node: Any) -> type | None:
+    """The class behind an autograd node, if it is the user's own."""
+    cls = getattr(node, "_forward_cls", None)
+    own = cls is not None and cls.__module__.partition(".")[0] not in LIBRARIES and "forward" in vars(cls)
+    return cls if own and cls.setup_context is torch.autograd.Function.setup_context else None  # type: ignore[union-attr]
+
+
+class FunctionTap:
+    def __init__(self, step: Step, function: Any, hooks: ExitStack) -> None:
+        self.step, self.ledger, self.function, self.name, self.calls = step, step.ledger, function, function.__name__, 0
+        original = vars(function)["forward"]
+
+        def forward(node: Any, *args: Any) -> Any:
+            if not (torch.compiler.is_compiling() or step.paused) and self.calls < CALLS and any(node.needs_input_grad):
+                step.guarded(self.name, self._follow)(node, args)
+            return original.__get__(None, function)(node, *args)
+
+        function.forward = staticmethod(forward)
+        hooks.callback(setattr, function, "forward", original)
+
+    def _follow(self, node: Any, args: tuple[Any, ...]) -> None:
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        if not all(isinstance(each, (Tensor, *_PLAIN)) for each in args):
+            self.ledger.doubts[CHECK][self.name] = "it takes other arguments than tensors and numbers"
+        elif all(is_plain(each) and each.numel() <= LARGEST for each in tensors):
+            kept = [each.detach() if isinstance(each, Tensor) else each for each in args]
+            waiting = [(kept, [each._version for each in tensors], tuple(node.needs_input_grad))]
+            node.register_hook(self.step.guarded(self.name, functools.partial(self._check, waiting)))
+
+    def _check(self, waiting: list[Any], gradients: tuple[Tensor | None, ...], dys: tuple[Tensor | None, ...]) -> None:
+        if not waiting:
+            return
+        args, versions, needed = waiting.pop()
+        tensors = {index: each for index, each in enumerate(args) if isinstance(each, Tensor)}
+        if self.calls >= CALLS or all(dy is None for dy in dys):
+            return
+        self.calls += 1
+        point = {f"argument {index + 1}": each for index, each in tensors.items() if each.is_floating_point()}
+        claimed = {
+            f"argument {index + 1}": local_values(gradient)
+            for index, gradient in zip(tensors, gradients, strict=False)
+            if needed[index]
+        }
+
+        def run(values: Mapping[str, Tensor]) -> list[Tensor]:
+            with isolated([self.function], set(), set()) as isolation:
+                given = [values.get(f"argument {index + 1}", each) for index, each in enumerate(args)]
+                output = self.function.apply(*(each.clone() if isinstance(each, Tensor) else each for each in given))
+            if isolation.drew_random_numbers:
+                raise Unprobed("it draws random numbers")
+            return list(output) if isinstance(output, tuple) else [output]
+
+        paused, self.step.paused = self.step.paused, True
+        try:
+            if versions != [each._version for each in tensors.values()] or not all(map(is_plain, tensors.values())):
+                raise Unprobed("its arguments were changed in place")
+            wide = {name: value.float() for name, value in point.items()}
+            first = list(tensors_in(run(wide)))
+            if any(
+                y.shape == x.shape and torch.equal(y.float(), x.to(y.dtype).float())
+                for y in first
+                for x in wide.values()
+            ):
+                return  # An identity exists to change the gradient.
+            wrong = wrong_gradients(run, point, dys, claimed, self.ledger.turn)
+        except Exception as why:  # The user's code may refuse FP32 in any way.
+            self.ledger.doubts[CHECK][self.name] = str(why) if isinstance(why, Unprobed) else "it refuses FP32"
+            return
+        finally:
+            self.step.paused = paused
+        for name, text in wrong.items():
+            self.ledger.note_unless_accepted(CHECK, self.name, name, text)
+        self.ledger.passed[CHECK].add(self.name)

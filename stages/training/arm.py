@@ -125,7 +125,7 @@ class Probes:
         self.seconds = 0.0
         """Spent in watched steps, the steps themselves included."""
         config, backend = trainer.config, trainer.backend
-        layout, declared = trainer.precision.layout, backend and of_backend(backend)
+        layout, declared = trainer.precision.layout, of_backend(backend) if backend else None
         with trainer.whole():
             fp8, left_out = layout.select(config.layers, backend.multiple) if backend else ([], {})
         order = Order(
@@ -184,4 +184,6 @@ class Probes:
         return self.inspector.ledger.fp8_share
 
     def findings(self, stage: str) -> list[Finding]:
-        return self.trainer.pooled(self.inspector.findings(stage, self.trainer.steps_done))
+        with self.trainer.whole():
+            own = self.inspector.findings(stage, self.trainer.steps_done)
+        return self.trainer.pooled(own)

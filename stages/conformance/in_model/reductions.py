@@ -26,6 +26,7 @@ def check_model_reductions(model: nn.Module, device: torch.device, subject: str)
     """Every plain RMSNorm, and the built-in attention. A model with none of one is on record as not checked."""
     plain_softmax = functools.partial(torch.softmax, dim=-1)
     found: dict[str, list[Finding]] = {"softmax": [], "norm": []}
+    norm: Callable[[Tensor], Tensor]
     for name, module in model.named_modules():
         if isinstance(module, Attention):
             check, softmax, norm = "softmax", functools.partial(_softmax_of, module), _plain_norm

@@ -57,7 +57,7 @@ class Inspector:
     def begin(self, *, warming_up: bool, compiled: bool = False) -> None:
         ledger, step = self.ledger, self._step()
         self.end()
-        ledger.step, ledger.turn, ledger.warming_up, ledger.metrics = step, ledger.turn + 1, warming_up, {}
+        ledger.step, ledger.turn, ledger.warming_up, ledger.metrics = step, len(ledger.steps), warming_up, {}
         with ledger.probing("the model"):
             self.find_parameters()
             self.weights.look(step - 1)

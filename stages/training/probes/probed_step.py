@@ -254,7 +254,8 @@ class ProbedStep:
             return self._stack[-1].name, False
         if not self.step.in_backward():
             return None if self._after_backward or not self.passes else LOSS, False
-        self._after_backward, node = True, torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
+        self._after_backward = True
         if node is None or node.name().endswith("AccumulateGrad"):
             return None, True
         return node.metadata.get(_PLACE, LOSS), True
@@ -315,9 +316,9 @@ class ProbedStep:
                 tap.close()
         self.step.open = False
         for (place, backward), line in self._fp8.items():
-            tap = self._taps.get(place)
+            owner = self._taps.get(place)
             has_failed = any(each.layer == place for check in ("audit", "layers") for each in ledger.problems[check])
-            if not (has_failed or (tap and tap.judged(backward=backward))):
+            if not (has_failed or (owner and owner.judged(backward=backward))):
                 where = f"FP8 in {'the backward pass, ' * backward}{line or 'its code'}"
                 ledger.not_judged(place, ledger.left_out.get(place, where))
         if not ledger.warming_up:

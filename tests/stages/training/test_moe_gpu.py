@@ -35,7 +35,7 @@ def test_the_baselines_grouped_gemm_equals_a_gemm_for_each_expert(sizes):
 
 def test_the_baseline_passes_its_audit():
     plan = LocalEngine(load_config([*SMALL, "train.steps=4", "train.evaluations=1", "recipes=[tensorwise]"]))
-    _, (audit,) = train_arm(plan.trainer(plan.config, seed=0, backend=None), lambda *_: None)
+    _, (audit, *_) = train_arm(plan.trainer(plan.config, seed=0, backend=None), lambda *_: None)
     assert (audit.status, audit.message[:9]) == ("pass", "11 layers")
 
 

@@ -239,7 +239,7 @@ class GradientSums:
         if total.bypassed is None and getattr(total.parameter, "grad_added_to_main_grad", False):
             why = "added to main_grad inside a layer that is not probed"
         elif not total.terms and rank_and_count()[1] == 1:
-            gradient = total.held and total.held.gradient
+            gradient = total.held.gradient if total.held else None
             if total.arriving is None and gradient is not None and gradient.any():
                 return True  # A gradient is left over from an earlier step.
             why = "the trainer takes it with autograd.grad" if total.arriving is not None else ""

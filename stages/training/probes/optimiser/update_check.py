@@ -37,7 +37,7 @@ class _Sgd:
             earlier = self.momentum
             self.momentum = gradient if earlier is None else rate * earlier + (1 - group["dampening"]) * gradient
             gradient = gradient + rate * self.momentum if group["nesterov"] else self.momentum
-        return -float(group["lr"]) * gradient[None]
+        return gradient[None].mul(-float(group["lr"]))
 
 
 class _Adam:
@@ -58,7 +58,7 @@ class _Adam:
         first = self.first / (1 - self.corrected * beta1**self.count)
         second = self.largest / (1 - self.corrected * beta2**self.count)
         step = (first / (second.sqrt() + group["eps"])).nan_to_num(0.0)
-        return -float(group["lr"]) * (step + self.decoupled * decay)
+        return torch.mul(step + self.decoupled * decay, -float(group["lr"]))
 
 
 @dataclass(eq=False, kw_only=True)

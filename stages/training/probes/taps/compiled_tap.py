@@ -247,9 +247,9 @@ class _Call:
     def _compare(self, twin: Twin, eager: _Results) -> None:
         ledger, real = self.ledger, self._real.values
         for layer, wgrad in self.gemms.wgrads.items():
-            got = real.get(key := f"{layer}.weight".removeprefix("model."))
-            if got is not None and key in eager.from_layers_alone and all_finite(wgrad):
-                error, gain = error_and_gain(got, wgrad)
+            arrived = real.get(key := f"{layer}.weight".removeprefix("model."))
+            if arrived is not None and key in eager.from_layers_alone and all_finite(wgrad):
+                error, gain = error_and_gain(arrived, wgrad)
                 text = f"in compiled code, is not what its GEMM gave (error {error:.2g}, gain {gain:.3g})"
                 ledger.note(CHECK, layer, "wgrad", None if error <= 2 * SAME else text)
         if not all(all_finite(each) for each in eager.values.values()):

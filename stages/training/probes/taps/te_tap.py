@@ -117,7 +117,7 @@ class TeTap(Tap):
                 on_input_gradient(Source.of(parameter), call.nodes, receive)
         for node in call.nodes:
             if isinstance(node, torch.autograd.function.BackwardCFunction):
-                node.register_hook(step.guarded(self.name, functools.partial(self._release, own)))  # type: ignore[attr-defined]
+                node.register_hook(step.guarded(self.name, functools.partial(self._release, own)))
 
     def _turn_to(self, call: Call, dy: Tensor) -> None:
         self._backward, call.dy = call, dy
@@ -229,6 +229,8 @@ class TeAttentionTap(Tap):
         # Packed sequences, whose lengths are on the device, count as none.
         if len(args) >= 2 and args[0].ndim == 4 and "s" in layout and not self.step.in_backward():
             self.ledger.flops[""] += 4 * args[0].numel() * args[1].shape[layout.index("s")]
-        recipe = getattr(module, "fp8_meta", {}).get("recipe")
-        if getattr(module, "fp8", True) and (getattr(recipe, "fp8_dpa", False) or getattr(recipe, "fp8_mha", False)):
+        state = sys.modules["transformer_engine.pytorch.quantization"].FP8GlobalStateManager
+        recipes = (state.get_fp8_recipe(), getattr(module, "fp8_meta", {}).get("recipe"))
+        asked = any(getattr(recipe, key, False) for recipe in recipes for key in ("fp8_dpa", "fp8_mha"))
+        if state.is_fp8_enabled() and asked:
             self.ledger.not_judged(self.name, "FP8 attention")

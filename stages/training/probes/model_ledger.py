@@ -115,7 +115,7 @@ class ModelLedger(Ledger):
             self.checked[name].clear()
         self.wanted[name] = wanted
         if wanted and declared:
-            self._gemms_in_fp8[name] = sum(declared.recipe_of(gemm) is not None for gemm in GEMMS)
+            self._gemms_in_fp8[name] = sum(map(declared.recipe.in_fp8, GEMMS))
             if self.order.recipe and self.recipe:
                 self.note("audit", name, "recipe", departure(declared, self.recipe))
         return wanted

@@ -18,10 +18,11 @@ from fp8gate.kernels.bounds import BF16_ROUNDING, measure
 from fp8gate.kernels.formats import FORMATS, format_named, format_of
 from fp8gate.kernels.gemm import promotion_interval
 from fp8gate.kernels.quantise import Quantised
+from fp8gate.kernels.recipes import ROLES_OF, Recipe
 from fp8gate.stages.training.probes.gemm_check import error_and_gain, operand, rows_of, sample
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.operators import OperatorCall
-from fp8gate.stages.training.probes.taps.declared_recipe import ROLES_OF, Declared, accumulation
+from fp8gate.stages.training.probes.taps.declared_recipe import Declared, accumulation
 from fp8gate.stages.training.probes.taps.linear_tap import MOST_COLUMNS
 from fp8gate.stages.training.probes.taps.weight_checks import opened
 from fp8gate.stages.training.probes.tensors import Unprobed, all_finite, is_plain, sampled, spread
@@ -198,18 +199,20 @@ class CompiledGemms:
         agreement = measure(got, rows_of(a, rows), rows_of(b, columns), product.accumulation, slack)
         return None if agreement.ok or result.dtype == torch.float16 else agreement.describe()
 
-    def _wrong_format(self, name: str, gemm: str, a: _Seen, b: _Seen) -> str | None:
+    def _cast(self, name: str, gemm: str, role: str) -> Recipe | None:
         by = self._layers[name][1]
-        recipe = by and by.recipe_of(gemm)
+        return by.recipe.cast(gemm, role) if by and by.recipe.in_fp8(gemm) else None
+
+    def _wrong_format(self, name: str, gemm: str, a: _Seen, b: _Seen) -> str | None:
         for role, seen in zip(ROLES_OF[gemm], (a, b), strict=True):
+            recipe = self._cast(name, gemm, role)
             if recipe and seen.dtype in _FP8 and seen.dtype != format_named(recipe.format(role)).dtype:
                 return f"its {role} is in {format_of(torch.empty(0, dtype=seen.dtype)).name}, not {recipe.format(role)}"
         return None
 
     def _wrong_weight(self, name: str, gemm: str, seen: _Seen) -> str | None:
-        layer, by = self._layers[name]
-        weight, gathered = opened(layer.weight)
-        if not (by and (recipe := by.recipe_of(gemm))) or gathered or not all_finite(weight):
+        weight, gathered = opened(self._layers[name][0].weight)
+        if not (recipe := self._cast(name, gemm, "weight")) or gathered or not all_finite(weight):
             return None
         weight = weight if gemm == "fprop" else weight.T
         rows, columns = (spread(side, self._turn) for side in weight.shape)
@@ -259,7 +262,9 @@ class CompiledGemms:
             return f"the transposed copy of its {role} holds values that are not finite, though {other}'s copy does not"
         if not (by and turned.is_scaled and straight.is_scaled) or by.recipe.history:
             return None
-        step, own, others = 2.0 ** -format_named(by.recipe.format(role)).mantissa_bits, turned.values.T, straight.values
+        casts = [self._cast(name, gemm, role) or by.recipe for gemm in ("wgrad", other)]
+        step = 2.0 ** -min(format_named(cast.format(role)).mantissa_bits for cast in casts)
+        own, others = turned.values.T, straight.values
         # The compiler may work an activation out again, in another precision.
         floor = (UNDERFLOW + 4 * BF16_ROUNDING * (role == "input")) * others.abs().max()
         wrong = int(((own - others).abs() > 2 * step * torch.maximum(own.abs(), others.abs()) + floor * 4).sum())

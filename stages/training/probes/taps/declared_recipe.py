@@ -1,23 +1,23 @@
 """What a layer's own configuration says that it runs. Bounds follow this, and the order is held against it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from fp8gate.kernels.accumulators import Accumulation
-from fp8gate.kernels.backends.ao import AMAX_FLOOR
+from fp8gate.kernels.backends.ao import AMAX_FLOOR, CAST_CONFIGS
 from fp8gate.kernels.backends.base import CUBLAS_PROMOTION, Backend, DelayedState, accumulator_of
+from fp8gate.kernels.backends.te_backward import OVERRIDES
 from fp8gate.kernels.formats import format_of
 from fp8gate.kernels.linear import Linear, SharedLinear
-from fp8gate.kernels.recipes import GEMMS, RECIPES, WHOLE, Recipe
+from fp8gate.kernels.recipes import BF16, GEMMS, RECIPES, ROLES_OF, WHOLE, Cast, Recipe
 from fp8gate.stages.training.probes.tensors import Unprobed, classes_of
 
 ATTENTION = "DotProductAttention"
 TE_KINDS = ("Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear")
-ROLES_OF = {"fprop": ("input", "weight"), "dgrad": ("gradient", "weight"), "wgrad": ("gradient", "input")}
 DEFINING = ("flavour", "forward_format", "gradient_format", "block_rows", "weight_block_rows", "block_k", "margin")
 """The fields in which a layer's recipe must equal the order's. The rest are each library's own choice."""
 
@@ -31,12 +31,7 @@ class Declared:
     emulated: bool
     rounds_input: bool = True
     """Whether autocast rounds the input before it is quantised."""
-    exceptions: Mapping[str, Recipe | None] = field(default_factory=dict)
-    """By GEMM, a recipe in the place of `recipe`, or None for a GEMM that stays in high precision."""
     delayed_state: Callable[[nn.Module], Mapping[str, DelayedState]] = lambda layer: {}
-
-    def recipe_of(self, gemm: str) -> Recipe | None:
-        return self.exceptions.get(gemm, self.recipe)
 
 
 def te_kind(module: nn.Module) -> str | None:
@@ -86,23 +81,34 @@ def of_transformer_engine(recipe: Any, device: torch.device) -> Declared:
     else:
         raise Unprobed(f"Transformer Engine's {type(recipe).__name__}")
     ours = replace(ours, gradient_format="e5m2" if recipe.fp8_format.name == "HYBRID" else "e4m3")
-    exceptions = dict.fromkeys(("dgrad", "wgrad") if getattr(recipe, "backward_override", None) else ())
+    backward = {theirs: own for own, theirs in OVERRIDES.items()}[getattr(recipe, "backward_override", None)]
+    ours = replace(ours, dgrad=backward, wgrad=backward)
     # Each GEMM's call says how it accumulates.
-    return Declared("te", ours, {}, emulated=False, exceptions=exceptions)
+    return Declared("te", ours, {}, emulated=False)
 
 
 def _of_torchao(config: Any, device: torch.device) -> Declared:
-    casts = {
-        "fprop": (config.cast_config_input, config.cast_config_weight),
-        "dgrad": (config.cast_config_grad_output, config.cast_config_weight_for_grad_input),
-        "wgrad": (config.cast_config_grad_output_for_grad_weight, config.cast_config_input_for_grad_weight),
-    }
-    recipes = {gemm: _of_torchao_gemm(config, gemm, *pair) for gemm, pair in casts.items()}
-    if (recipe := recipes["fprop"]) is None:
-        raise Unprobed("a torchao configuration that keeps fprop in high precision")
-    if backward := recipes["dgrad"] or recipes["wgrad"]:
-        recipe = replace(recipe, gradient_format=backward.gradient_format)
-    exceptions = {gemm: own for gemm, own in recipes.items() if gemm != "fprop" and own != recipe}
+    casts = {key: _of_torchao_cast(getattr(config, field)) for key, field in CAST_CONFIGS.items()}
+    usual = next((cast for cast in casts.values() if cast.format != BF16), None)
+    if usual is None:
+        raise Unprobed("a torchao configuration that casts nothing")
+    gradient = next((casts[key] for key in ("dgrad_gradient", "wgrad_gradient") if casts[key].format != BF16), usual)
+    changes: dict[str, Any] = {}
+    for gemm, roles in ROLES_OF.items():
+        own = {f"{gemm}_{role}": (casts[f"{gemm}_{role}"], gradient if role == "gradient" else usual) for role in roles}
+        if all(cast.format == BF16 for cast, _ in own.values()):
+            changes[gemm] = BF16
+        else:
+            changes |= {key: cast for key, (cast, like) in own.items() if cast != replace(usual, format=like.format)}
+    recipe = replace(
+        RECIPES["rowwise" if usual.block_rows else "tensorwise"],
+        flavour="fnuz" if "fnuz" in str(config.cast_config_input.target_dtype) else "ocp",
+        forward_format=str(usual.format),
+        gradient_format=str(gradient.format),
+        scale_rule="pow2" if config.round_scales_to_power_of_2 else "exact",
+        amax_floor=AMAX_FLOOR,
+        **changes,
+    )
     emulated = config.emulate or device.type != "cuda"
     modes = (config.gemm_config_output, config.gemm_config_grad_input, config.gemm_config_grad_weight)
     sums = {
@@ -110,31 +116,16 @@ def _of_torchao(config: Any, device: torch.device) -> Declared:
         for gemm, mode in zip(GEMMS, modes, strict=True)
     }
     # torchao follows a GPU's autocast only.
-    return Declared("torchao", recipe, sums, emulated, rounds_input=device.type == "cuda", exceptions=exceptions)
+    return Declared("torchao", recipe, sums, emulated, rounds_input=device.type == "cuda")
 
 
-def _of_torchao_gemm(config: Any, gemm: str, first: Any, second: Any) -> Recipe | None:
-    kinds = {cast.scaling_type.name for cast in (first, second)}
-    if kinds == {"DISABLED"}:
-        return None
-    by_rows = [cast.scaling_granularity.name == "AXISWISE" for cast in (first, second)]
-    formats = [format_of(torch.empty(0, dtype=cast.target_dtype)).name for cast in (first, second)]
-    if (
-        kinds != {"DYNAMIC"}
-        or (gemm == "wgrad" and len(set(by_rows)) > 1)
-        or (gemm == "fprop" and len(set(formats)) > 1)
-    ):
-        raise Unprobed(f"a torchao configuration that treats the two operands of {gemm} differently")
-    return replace(
-        RECIPES["rowwise" if any(by_rows) else "tensorwise"],
-        flavour="fnuz" if formats[0].endswith("fnuz") else "ocp",
-        forward_format=formats[1][:4],
-        gradient_format=formats[0][:4],
-        block_rows=1 if by_rows[0] else WHOLE,
-        weight_block_rows=1 if by_rows[1] else WHOLE,
-        scale_rule="pow2" if config.round_scales_to_power_of_2 else "exact",
-        amax_floor=AMAX_FLOOR,
-    )
+def _of_torchao_cast(cast: Any) -> Cast:
+    if cast.scaling_type.name == "DISABLED":
+        return Cast(format=BF16)
+    if cast.scaling_type.name != "DYNAMIC":
+        raise Unprobed(f"a torchao configuration with {cast.scaling_type.name.lower()} scaling")
+    name = format_of(torch.empty(0, dtype=cast.target_dtype)).name
+    return Cast(format=name[:4], block_rows=1 if cast.scaling_granularity.name == "AXISWISE" else WHOLE)
 
 
 def accumulation(device: torch.device, *, fast: bool) -> Accumulation:
@@ -149,8 +140,17 @@ def departure(declared: Declared, ordered: Recipe) -> str | None:
     differences = [f"{key}={getattr(own, key)}" for key in DEFINING if getattr(own, key) != getattr(ordered, key)]
     if bool(own.history) != bool(ordered.history):
         differences.append(f"history={own.history}")
-    for gemm, other in declared.exceptions.items():
-        differences.append(f"another recipe in {gemm}" if other else f"{gemm} in high precision")
+    for gemm, roles in ROLES_OF.items() if not differences else ():
+        if getattr(own, gemm) != getattr(ordered, gemm):
+            differences.append(f"{gemm}={getattr(own, gemm)}")
+        else:
+            unlike = (role for role in roles if _cast_of(own, gemm, role) != _cast_of(ordered, gemm, role))
+            differences += [f"another cast of the {role} in {gemm}" for role in unlike]
     if not differences:
         return None
     return f"should run {ordered.name} but is configured for {own.name} with {', '.join(differences)}"
+
+
+def _cast_of(recipe: Recipe, gemm: str, role: str) -> object:
+    own = recipe.cast(gemm, role)
+    return own and (own.format(role), own.block(role))

@@ -16,7 +16,7 @@ from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.backends import DelayedState
 from fp8gate.kernels.blocks import amax
 from fp8gate.kernels.bounds import BF16_ROUNDING
-from fp8gate.kernels.quantise import quantise
+from fp8gate.kernels.quantise import operand_of, quantise
 from fp8gate.stages.training.probes import delayed_scales
 from fp8gate.stages.training.probes.autograd_graph import (
     ModuleCall,
@@ -155,7 +155,7 @@ class LinearTap(Tap):
         scale = self._states["weight"].scale if self._states else self.layer.weight._scale.view(1, 1) if cast else None
 
         def first_rows() -> Tensor:
-            some = operand(values, FIRST_ROWS, recipe, "weight", scale)
+            some = operand(values, FIRST_ROWS, recipe.cast("fprop", "weight"), "weight", scale)
             return some.cast.dequantise() if some.cast else some.source
 
         ledger.weights.remember(ledger.step, self.name, first_rows)
@@ -202,7 +202,7 @@ class _Call:
         if self.tap.calls == 1 and self.by:
             ranges = ranges_of("input", x, a) | ranges_of("weight", weight, b)
             ledger.measure(self.name, ranges)
-            if self.weight.requires_grad and not gathered:
+            if self.weight.requires_grad and not gathered and b.cast:
                 ledger.judge_grid(ledger.step, self.name, ranges)
         if call.recording:
             kept = self._operand("wgrad", x.T, spread(x.shape[1], ledger.turn), "input")
@@ -363,7 +363,10 @@ class _Call:
         ledger.passed["gradients"].add(self.name)
 
     def _operand(self, gemm: str, x: Tensor, rows: slice, role: str) -> Operand:
-        return operand(x, rows, self.by.recipe_of(gemm) if self.by else None, role, self.scales.get(role))
+        recipe, scale = self.by.recipe if self.by else None, self.scales.get(role)
+        if recipe is None or recipe.in_fp8(gemm):
+            return operand(x, rows, recipe and recipe.cast(gemm, role), role, scale)
+        return Operand(rows, operand_of(x, recipe, gemm, role, scale).data[rows], None)
 
     def _compare(self, gemm: str, got: Tensor, whole: Tensor, a: Operand, b: Operand, added: Tensor | None) -> Reading:
         sums = self.by.accumulations[gemm] if self.by else Accumulation()

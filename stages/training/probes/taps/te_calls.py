@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8gate.kernels.recipes import ROLES_OF
 from fp8gate.stages.training.probes.gemm_check import Operand, compare, error_and_gain, ranges_of, rows_of, sample
 from fp8gate.stages.training.probes.taps import declared_recipe
 from fp8gate.stages.training.probes.taps.cast_check import miscast
-from fp8gate.stages.training.probes.taps.declared_recipe import ROLES_OF, Declared
+from fp8gate.stages.training.probes.taps.declared_recipe import Declared
 from fp8gate.stages.training.probes.taps.tap import Step
 from fp8gate.stages.training.probes.taps.te_tensors import (
     activated,
@@ -97,7 +98,7 @@ class Call:
             self._prepare(part, product, tokens, fp8=fp8)
         elif "gradient" not in part.derived and self.dy is not None and not is_quantised(self.dy):
             part.dy = self.dy.detach().flatten(0, -2)[tokens]
-        expected = part.expected and not (part.by and part.by.recipe_of(gemm) is None)
+        expected = part.expected and (part.by is None or part.by.recipe.in_fp8(gemm))
         if fp8 and expected and part.by:
             self._compare(part, product, part.by)
         else:

@@ -37,7 +37,7 @@ class _Sgd:
             earlier = self.momentum
             self.momentum = gradient if earlier is None else rate * earlier + (1 - group["dampening"]) * gradient
             gradient = gradient + rate * self.momentum if group["nesterov"] else self.momentum
-        return gradient[None].mul(-float(group["lr"]))
+        return torch.mul(gradient[None], -float(group["lr"]))
 
 
 class _Adam:

@@ -19,15 +19,23 @@ DEVICE void load_operands(const Problem& p, const Work& work, int step, u32 to, 
 DEVICE u32 row_part(const Grid& grid, int row, int rows) { return (min(row, rows - 1) >> grid.row_shift) * grid.row_stride; }
 DEVICE u32 k_part(const Grid& grid, u32 slice) { return (min(slice, grid.last_slice) >> grid.k_shift) * grid.k_stride; }
 
+// The smallest tile is bound by L2, which is fastest when the blocks that read the same rows of b do so together, and
+// those that read the same rows of a do not. So neighbouring columns of clusters start a quarter of K apart.
+DEVICE int step_at(const Work& work, int turn) {
+    if (TEAMS == 1) return turn;
+    const int step = turn + (u32)work.column / CLUSTER_COLUMNS % 4 * ((u32)work.steps / (4 * SPAN) * SPAN);
+    return step < work.steps ? step : step - work.steps;
+}
+
 // Every LOADERS-th stage, from `first` on. Descales come in bulk if their layout allows, else word by word with any
 // strides. Rows past the edge get some other descale or none; their outputs are never stored.
 DEVICE void load_stages(const Problem& p, u32 base, u32 first, int lane) {
     constexpr int A_WORDS = TILE_M / 32, B_WORDS = COLUMN_SCALES ? TILE_N / 32 : 1;
     const Grid &a = p.a_descale, &b = p.b_descale;
     Ring ring{first};
-    int step = first;
+    int turn = first;
     Walk walk;
-    for (Work work; walk.next(p, work); step -= work.steps) {
+    for (Work work; walk.next(p, work); turn -= work.steps) {
         u32 a_word[A_WORDS], b_word[B_WORDS];
         UNROLL for (int i = 0; i < A_WORDS; ++i) a_word[i] = row_part(a, work.row + 32 * i + lane, p.m);
         UNROLL for (int i = 0; i < B_WORDS; ++i)
@@ -36,7 +44,8 @@ DEVICE void load_stages(const Problem& p, u32 base, u32 first, int lane) {
         const u32 a_bytes = BULK_SCALES ? 4 * max(0, min(TILE_M, rows)) : 0;
         const u32 b_bytes = BULK_SCALES && COLUMN_SCALES ? 4 * max(0, min(TILE_N, p.n - work.column)) : 0;
         wait_for_earlier_kernels();
-        NO_UNROLL for (; step < work.steps; step += LOADERS, ring.advance(LOADERS)) {
+        NO_UNROLL for (; turn < work.steps; turn += LOADERS, ring.advance(LOADERS)) {
+            const int step = step_at(work, turn);
             const u32 full = base + FULL + 8 * ring.stage;
             const u32 a_to = base + DESCALES + ring.stage * DESCALE_BYTES, b_to = a_to + 4 * TILE_M;
             const u32 a_at = k_part(a, work.a_slice + step), b_at = k_part(b, work.b_slice + step);

@@ -15,7 +15,8 @@
 constexpr bool TAKE_TURNS = !PERSISTENT || SPAN > 1;
 
 // With a descale for each column, two parts need every register that the other warps can spare.
-constexpr int MATH_REGISTERS = COLUMN_SCALES && PERSISTENT ? 240 : 232;
+constexpr bool SHORT_OF_REGISTERS = COLUMN_SCALES && PERSISTENT;
+constexpr int MATH_REGISTERS = SHORT_OF_REGISTERS ? 240 : 232;
 constexpr int COPY_REGISTERS = 504 - 2 * MATH_REGISTERS;
 
 // One thread of a warpgroup that multiplies. Of each part it holds rows lane / 4 and 8 more in its warp's 16,
@@ -23,14 +24,14 @@ constexpr int COPY_REGISTERS = 504 - 2 * MATH_REGISTERS;
 struct Multiplier {
     const Problem& p;
     const u32 base, warp, lane, group;
-    u32 row_descales, column_descales, empties;  // addresses for stage 0
+    u32 row_descales, column_descales, empties;  // addresses for stage 0; `empties` may be 0 in the lanes that never release
     float part[64], total[PARTS * 64];
     float row_descale[GROUP_ROWS / 32], column_descale[COLUMN_SCALES ? 32 : TILE_N / 128];
 
     DEVICE void await(Ring ring) const { wait(base + FULL + 8 * ring.stage, ring.parity); }
 
     DEVICE void release(u32 stage) const {
-        if (lane < CLUSTER) arrive_in_cluster(empties + 8 * stage);
+        if (SHORT_OF_REGISTERS ? empties : lane < CLUSTER) arrive_in_cluster(empties + 8 * stage);
     }
 
     DEVICE void await_turn() const {
@@ -127,11 +128,13 @@ struct Multiplier {
     DEVICE void run() {
         row_descales = settled(base + DESCALES + 4 * (first_row(group) + warp % 4 * 16 + lane / 4));
         if (COLUMN_SCALES) column_descales = settled(base + DESCALES + 4 * TILE_M + lane % 4 * 8);
-        empties = settled(in_block(base + EMPTY, lane % CLUSTER));
+        empties = settled(SHORT_OF_REGISTERS && lane >= CLUSTER ? 0 : in_block(base + EMPTY, lane % CLUSTER));
         Work only;
         if (!PERSISTENT) Walk{}.next(p, only);
         const int spans = own_steps(p, lane) / (SPAN * TEAMS);
         if (GROUPING == BY_ROWS && spans == 0) return;
+        const Trade trade{p, blockIdx.x * MATH_WARPS + warp, lane};
+        const bool alone = HALVES == 2 && trade.announce();
         if (group == 1) pass_turn();
         clear();
 
@@ -154,7 +157,7 @@ struct Multiplier {
 
         if (group == 0) await_turn();
         if constexpr (PERSISTENT) hand_over_tile(total, base, last_stage, warp, lane);
-        else join_and_store(p, only, total, base, warp, lane);
+        else join_and_store(p, only, trade, alone, total, base, warp, lane);
     }
 };
 

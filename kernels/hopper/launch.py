@@ -22,7 +22,7 @@ PROBLEM = struct.Struct("<128s128s128s Q24s Q24s 3Q 32s 8x")
 """`Problem` in layout.cuh, padded to its alignment."""
 GRID = struct.Struct("<5I 4x")
 SIZES = struct.Struct("<8i")
-MAILBOX_BYTES = 8 * (4096 + 32)
+MAILBOX_BYTES = 8 * (2 * 4096 + 32)
 """For each block that sums half of K: its eight warps' sums and flags."""
 
 # Roughly the M * N * K from which a transposing copy of row-major descales beats gathering them, by column_scales.

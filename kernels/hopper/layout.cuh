@@ -31,7 +31,7 @@ struct Problem {
     int m, n;
     int steps;             // stages a block sums for each tile; those past the end of K are read as zeros
     u32 tiles_m, tiles_n;  // counted in clusters' tiles, as is `band`
-    u32 band;              // tiles are visited down bands of this height, so that those in flight share operands in L2
+    u32 band;              // tiles are visited in bands of this thickness, so that those in flight share operands in L2
 };
 
 constexpr int CLUSTER = PAIR_M * PAIR_N;

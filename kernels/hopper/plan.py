@@ -8,6 +8,8 @@ CLUSTER_BLOCKS = 2
 THREADS = 384
 BAND_ROWS = 2048
 """The tiles in flight cover about 2048 x 2048 outputs, the shape that needs the least data from beyond L2."""
+SMALL_BAND = 2
+"""The small tile goes down this many columns of clusters at once, which measured best at M=N=1024."""
 LONGEST_INTERVAL = 256
 """A longer promotion interval would hold more stages than the large tiles have, so it is never chosen."""
 
@@ -117,7 +119,7 @@ def schedule(tile: Tile, shape: tuple[int, int, int], interval: int, multiproces
         steps=padded_k // STAGE_K // tile.halves,
         tiles_m=tiles_m,
         tiles_n=tiles_n,
-        band=min(tiles_m, BAND_ROWS // cluster_rows),
+        band=min(tiles_n, SMALL_BAND) if tile.rows == SMALL.rows else min(tiles_m, BAND_ROWS // cluster_rows),
         clusters=ceil_div(tiles_m * tiles_n, waves) if tile.persistent else tiles_m * tiles_n * tile.halves,
         waves=waves,
     )

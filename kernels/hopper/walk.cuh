@@ -36,8 +36,9 @@ DEVICE int own_steps(const Problem& p, u32 lane) {
     return __reduce_add_sync(~0u, steps);
 }
 
+// A whole warp calls it. The reduction changes nothing, but lets the assembler keep the main loop in uniform registers.
 DEVICE int steps_of(const Problem& p, u32 tile) {
-    return GROUPING == BY_K ? slices_in(span_of(p, tile / (p.tiles_m * p.tiles_n))) : p.steps;
+    return GROUPING == BY_K ? __reduce_max_sync(~0u, slices_in(span_of(p, tile / (p.tiles_m * p.tiles_n)))) : p.steps;
 }
 
 // One block's tile.
@@ -70,10 +71,12 @@ struct Walk {
         } else if (PERSISTENT && tile >= down * p.tiles_n) {
             return false;
         }
-        const u32 per_band = p.band * p.tiles_n, top = tile / per_band * p.band, within = tile % per_band;
-        const u32 height = min(p.band, down - top);
-        const int row = (top + within % height) * CLUSTER_ROWS + rank_m() * TILE_M;
-        const int column = within / height * CLUSTER_COLUMNS + rank_n() * TILE_N;
+        // The bands lie across the output, or for the smallest tile down it.
+        const u32 length = TEAMS == 2 ? down : p.tiles_n, bands_span = TEAMS == 2 ? p.tiles_n : down;
+        const u32 per_band = p.band * length, edge = tile / per_band * p.band, within = tile % per_band;
+        const u32 thickness = min(p.band, bands_span - edge), through = edge + within % thickness, along = within / thickness;
+        const int row = (TEAMS == 2 ? along : through) * CLUSTER_ROWS + rank_m() * TILE_M;
+        const int column = (TEAMS == 2 ? through : along) * CLUSTER_COLUMNS + rank_n() * TILE_N;
         if (GROUPING == BY_ROWS) {
             const int token = span.start + row;
             work = {token, column, 128 * first_slice(span, group) + row, 0, group * p.steps, p.steps, token, span.end - token};

@@ -9,7 +9,7 @@ import torch
 from fp8gate.kernels import bounds
 from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.gemm import block_scaled_mm, gemm_path, promotion_interval
-from fp8gate.kernels.hopper import plan
+from fp8gate.kernels.hopper import compiler, launch, plan
 from fp8gate.kernels.hopper.launch import Launch
 from fp8gate.kernels.quantise import Quantised, quantise
 from fp8gate.kernels.recipes import recipe_named
@@ -66,6 +66,27 @@ def test_every_variant_with_more_tiles_than_the_gpu_holds(tile, interval, b_rows
     for k in (128, 256, 384, 640, 2304):
         tensors = *operand(4500, k, (1, interval)), *operand(2900, k, (b_rows, interval))
         assert_exact(tensors, Launch(*tensors, tile=tile, interval=interval))
+
+
+@pytest.mark.parametrize("late_half", [0, 1])
+def test_a_half_of_k_whose_partner_has_not_started_leaves_it_the_work(late_half, monkeypatch):
+    """One half starts up to 65,000 cycles late, so that some warps meet, some depart, and some race."""
+    announce, source_with = "DEVICE bool announce() const {", compiler.source_with
+    delay = f"for (u32 start = cycles(); half_of_k() == {late_half} && cycles() - start < own * 40503 % 65536;) {{}}"
+
+    def delayed(*arguments):
+        source = source_with(*arguments)
+        assert announce in source
+        return source.replace(announce, f"{announce} wait_for_earlier_kernels(); {delay}")
+
+    monkeypatch.setattr(compiler, "source_with", delayed)
+    monkeypatch.setattr(launch, "kernel_for", launch.kernel_for.__wrapped__)
+    for m, n, k in ((1024, 1024, 256), (1024, 1024, 512), (256, 4224, 512), (4500, 2900, 640)):
+        tensors = *operand(m, k), *operand(n, k, (128, 128))
+        split = Launch(*tensors, tile=plan.SPLIT)
+        for _ in range(10):
+            tensors[1].random_(1, 6)
+            assert_exact(tensors, split)
 
 
 @pytest.mark.parametrize("b_rows", [128, 1])

@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import asdict
 
+from fp8gate.pipelines.cli import number_flags
 from fp8gate.pipelines.cli.bench import records
 from fp8gate.pipelines.runtime.terminal import console, print_findings, print_verdict
 from fp8gate.validation.atomic_files import write_text
@@ -19,6 +20,7 @@ MULTIPLE = 128
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sizes", type=_sides, metavar="N,...", help="M=N (default: 1024,4096, or 256 on a CPU)")
     parser.add_argument("--k", type=_sides, metavar="K,...", help="default: 1024 to 32768, or to 4096 on a CPU")
+    parser.add_argument("--seed", type=number_flags.count, default=0, metavar="N", help="draw other inputs")
     parser.add_argument("--no-frontier", action="store_true", help="skip longer blocks and promotion intervals")
 
 
@@ -33,7 +35,10 @@ def run(args: argparse.Namespace) -> Report:
     sizes, depths = GPU_SHAPES if device.type == "cuda" else CPU_SHAPES
     rounds = args.rounds or (HOPPER_ROUNDS if is_hopper(device) else PORTABLE_ROUNDS)
     cases = [
-        Case(size=size, k=k, inputs=each) for size in args.sizes or sizes for k in args.k or depths for each in INPUTS
+        Case(size=size, k=k, inputs=each, seed=args.seed)
+        for size in args.sizes or sizes
+        for k in args.k or depths
+        for each in INPUTS
     ]
     comparisons, points = [], list[gemm.FrontierPoint]()
     with console(stderr=True).status("") as progress:

@@ -19,14 +19,15 @@ class Case:
     """M and N."""
     k: int
     inputs: str
+    seed: int = 0
 
     def __str__(self) -> str:
         return f"{self.size}x{self.size}x{self.k} {self.inputs}"
 
     def draw(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Float32 `a[M, K]` and `b[N, K]`, the same on every run on one kind of device."""
+        """Float32 `a[M, K]` and `b[N, K]`, the same for one seed on one kind of device."""
         generator = torch.Generator(device).manual_seed(
-            (self.size * 1_000_003 + self.k) * 2 + INPUTS.index(self.inputs)
+            (self.size * 1_000_003 + self.k) * 2 + INPUTS.index(self.inputs) + self.seed * 1_000_000_007
         )
         both = torch.randn(2, self.size, self.k, device=device, generator=generator)
         if self.inputs == "heavy-tailed":

@@ -2,16 +2,21 @@
 
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 python benchmarks/sanitise_gemm.py
 
-Inputs and references are made on the CPU, so that the sanitizer sees only these kernels.
+Inputs and references are made on the CPU, so that the sanitizer sees little but these kernels.
 Without the caching allocator each tensor is an allocation of its own, so an access past its end shows.
 """
 
 import torch
 
 from fp8gate.kernels import sliced
+from fp8gate.kernels.backends import open_backend
+from fp8gate.kernels.expert_mlp import expert_mlp
 from fp8gate.kernels.gemm import block_scaled_mm
+from fp8gate.kernels.grouped import Experts
 from fp8gate.kernels.hopper import grouped, plan
 from fp8gate.kernels.hopper.launch import Launch
+from fp8gate.kernels.recipes import recipe_named
+from fp8gate.kernels.routing import Routes, routes_of
 
 
 def whole_numbers(*shape: int) -> torch.Tensor:
@@ -59,6 +64,23 @@ def experts(ends: list[int], tokens: int, n: int, k: int) -> None:
     expect("grouped wgrad", got, sliced.by_k(*host[2][2:], *host[0][2:], offsets, tokens))
 
 
+def fused_experts(name: str) -> None:
+    """Every source of the sliced casts, and the kernels between the layers. The layers called one by one must agree."""
+    backend = open_backend("native", recipe_named(name), "cuda")
+    masters = [Experts.of(3, *sides).cuda() for sides in ((136, 256), (128, 136))]
+    routes = routes_of(torch.randint(3, (77, 3)), 3)
+    routes = Routes(routes.order.cuda(), routes.offsets.cuda(), routes.top_k)
+    x, gates, dy = torch.randn(77, 136).bfloat16().cuda(), torch.rand(77, 3).cuda(), torch.randn(77, 136).cuda()
+    results = []
+    for watched in (False, True):
+        gate_up, down = map(backend.experts, masters)
+        if watched:
+            down.register_forward_hook(lambda *_: None)
+        y = expert_mlp(x.requires_grad_(), routes, gates.requires_grad_(), gate_up, down)
+        results.append(torch.autograd.grad(y, x, dy)[0])
+    expect(f"fused experts {name}", results[0], results[1].cpu())
+
+
 def main() -> None:
     torch.manual_seed(0)
     for block_rows in (128, 1):
@@ -70,6 +92,8 @@ def main() -> None:
         # More tiles than the GPU holds at once.
         dense(17200, 136, 272, (block_rows, 128), tiles[0], column_major=True)
     experts([0, 1, 130, 130, 133, 433, *range(434, 500)], 510, 136, 264)
+    for name in ("blockwise", "delayed", "tensorwise", "rowwise"):
+        fused_experts(name)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The state of delayed scaling."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,12 @@ class DelayedScales(nn.Module):
             [scale_for(largest[:2], self.recipe, "input"), scale_for(largest[2:], self.recipe, "gradient")]
         )
         self.scale.copy_(torch.where((largest > 0) & (largest < math.inf), fresh, self.scale))
+
+
+def current_scales(states: Sequence[DelayedScales]) -> Tensor:
+    """A copy of several layers' scales, as `[roles, layers]`."""
+    scales = [state.scale for state in states]
+    return torch.stack([_opaque_copy(scale) for scale in scales] if torch.compiler.is_compiling() else scales, dim=1)
 
 
 @torch.library.custom_op("fp8gate::opaque_copy", mutates_args=())

@@ -6,7 +6,7 @@ which is how the GEMMs read them fastest. Whatever the kernels do not cover goes
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ def _cast(x: Tensor, recipe: Recipe, role: str, scale: Tensor | None, *, turned:
         if rule is not None and rule.scaling == casts.TENSOR:
             # The compiler folds this into the kernel that makes x, which saves the first read.
             return casts.cast(x, x.detach().abs().amax(dim=1).amax().float(), rule)
-        return [] if rule is None else casts.cast(x, scale, rule)
+        return [] if rule is None else casts.cast(x, None, rule, scale)
     key = (x.shape, x.dtype, x.device, recipe, role, given, turned)
     try:
         launch = _prepared[key]
@@ -81,7 +81,7 @@ def _cast(x: Tensor, recipe: Recipe, role: str, scale: Tensor | None, *, turned:
             _prepared.clear()
         rule = _rule(x, recipe, role, given, turned)
         launch = _prepared[key] = casts.prepared(x.shape, x.dtype, x.get_device(), rule) if rule else None
-    return launch(x, scale) if launch else []
+    return launch(x, None, scale) if launch else []
 
 
 def _rule(x: Tensor, recipe: Recipe, role: str, given: bool, turned: bool) -> casts.Rule | None:
@@ -94,13 +94,19 @@ class FusedScales(DelayedScales):
     """The same state, advanced by one kernel."""
 
     def push(self, amaxes: Tensor) -> None:
-        history, scale, recipe = self.history, self.scale, self.recipe
-        plain = all(_is_plain(each, history) for each in (history, scale, amaxes))
-        if not (plain and amaxes.shape == (len(ROLES),) and _on_hopper(history)):
-            super().push(amaxes)
-            return
+        push_each([self], amaxes)
+
+
+def push_each(states: Sequence[DelayedScales], amaxes: Tensor) -> None:
+    """Advance several layers of one recipe together, by `amaxes[layers, roles]`."""
+    histories, scales, recipe = [state.history for state in states], [state.scale for state in states], states[0].recipe
+    plain = all(_is_plain(tensor, amaxes) for tensor in (*histories, *scales, amaxes))
+    if plain and amaxes.numel() == len(states) * len(ROLES) and _on_hopper(amaxes):
         limits = [recipe.amax_floor, _largest(recipe, "input"), _largest(recipe, "gradient")]
-        casts.push(history, scale, amaxes, recipe.scale_rule == "pow2", limits)
+        casts.push(histories, scales, amaxes, recipe.scale_rule == "pow2", limits)
+    else:
+        for state, own in zip(states, amaxes.reshape(len(states), -1), strict=True):
+            DelayedScales.push(state, own)
 
 
 def _largest(recipe: Recipe, role: str) -> float:

@@ -76,10 +76,6 @@ def offsets_of(sizes: Iterable[int], device: torch.device) -> Tensor:
     return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
 
 
-def stacked_weights(layers: Sequence[nn.Module]) -> Tensor:
-    return torch.stack([layer.get_parameter("weight") for layer in layers])
-
-
 def one_by_one(multiple: int, layers: Sequence[nn.Module], x: Tensor, offsets: Tensor) -> Tensor:
     """A GEMM for each expert. Rows of zeros, which change no amax and no sum, fill its run to a `multiple`."""
     results = []

@@ -66,7 +66,7 @@ class Linear(SharedLinear):
             y = self.gemms.multiply(cast_rows, cast_weight, "fprop").to(x.dtype)
             if self.delayed is not None and self.training and torch.is_grad_enabled():
                 # A frozen layer has no backward pass in which to advance.
-                seen = [_amax(cast_rows, rows), _amax(cast_weight, self.weight), self.delayed.scale.new_zeros(())]
+                seen = [amax_of(cast_rows, rows), amax_of(cast_weight, self.weight), self.delayed.scale.new_zeros(())]
                 self.delayed.push(torch.stack(seen))
         y = y.view(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias.to(y.dtype)
@@ -116,7 +116,7 @@ class _Fp8Gemms(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Linear, scales: dict[str, Tensor]) -> Tensor:
         cast_x, x_by_token = layer.gemms.quantise_both(x, "input", scales.get("input"))
         cast_weight, weight_by_output = layer.gemms.quantise_both(weight, "weight", scales.get("weight"))
-        amaxes = (_amax(cast_x, x), _amax(cast_weight, weight)) if layer.delayed is not None else ()
+        amaxes = (amax_of(cast_x, x), amax_of(cast_weight, weight)) if layer.delayed is not None else ()
         ctx.save_for_backward(
             x_by_token.data, x_by_token.descale, weight_by_output.data, weight_by_output.descale, *amaxes
         )
@@ -134,7 +134,7 @@ class _Fp8Gemms(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             dweight = layer.gemms.multiply(dy_by_token, Quantised(x_data, x_descale), "wgrad")
         if layer.delayed is not None:
-            layer.delayed.push(torch.stack([*amaxes, _amax(cast_dy, dy)]))
+            layer.delayed.push(torch.stack([*amaxes, amax_of(cast_dy, dy)]))
         return dx, dweight, None, None
 
 
@@ -143,7 +143,7 @@ def _as(dtype: torch.dtype, y: Tensor) -> Tensor:
     return y if y.dtype == dtype else y.to(dtype)
 
 
-def _amax(cast: Quantised, x: Tensor) -> Tensor:
+def amax_of(cast: Quantised, x: Tensor) -> Tensor:
     return amax(x) if cast.amax is None else cast.amax
 
 

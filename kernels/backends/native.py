@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,23 @@ from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.backends.base import Unsupported, require_fp8_hardware
 from fp8gate.kernels.backends.emulated import Emulated
 from fp8gate.kernels.gemm import block_scaled_mm, promotion_interval
-from fp8gate.kernels.grouped import Experts, stacked_weights
+from fp8gate.kernels.grouped import Experts
+from fp8gate.kernels.hopper.driver import is_hopper
 from fp8gate.kernels.linear import Linear
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.kernels.recipes import OPERAND_FIELDS, WHOLE, Cast, Recipe
 
 BLOCK = 128
+
+
+@dataclass(frozen=True, eq=False)
+class InOneLaunch:
+    """The grouped GEMM of one layer of experts."""
+
+    recipe: Recipe
+
+    def __call__(self, layers: Sequence[nn.Module], x: Tensor, offsets: Tensor) -> Tensor:
+        return grouped_gemm.through_layers(self.recipe, layers, x, offsets)
 
 
 class Native(Emulated):
@@ -51,12 +62,9 @@ class Native(Emulated):
         return Linear(master, self, fused_quantise.FusedScales)
 
     def experts(self, masters: Experts) -> Experts:
-        if grouped_gemm.refusal(self.recipe):
+        if grouped_gemm.kernel_refusal(self.recipe) or not is_hopper(self.device):
             return super().experts(masters)
-        return Experts.joined(map(self.linear, masters.linears), self._in_one_launch)
-
-    def _in_one_launch(self, layers: Sequence[nn.Module], x: Tensor, offsets: Tensor) -> Tensor:
-        return grouped_gemm.grouped_linear(x, stacked_weights(layers), offsets, self.recipe)
+        return Experts.joined(map(self.linear, masters.linears), InOneLaunch(self.recipe))
 
     def accumulation(self, gemm: str) -> Accumulation:
         if self.recipe.block_k:

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +17,11 @@ THREADS = (SIDE // THREAD_SIDE) ** 2
 VECTOR_BYTES = 16
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 STRIPS, TILES, TENSOR, LINES, GIVEN = range(5)
-ITSELF, SWIGLU, SWIGLU_GRADIENT = range(3)
-"""The values of SCALING and SOURCE, which quantise.cu explains."""
-CAST = struct.Struct("<8Q 2I 2f")
-PUSH = struct.Struct("<3Q I 3f")
+ITSELF, SWIGLU, SWIGLU_GRADIENT, GATHERED, WEIGHTED = range(5)
+"""The values of SCALING and SOURCE, which amax.cuh and sources.cuh explain."""
+LAYERS_A_PUSH = 64
+CAST = struct.Struct("<9Q 2I 2f")
+PUSH = struct.Struct(f"<Q I 3f {16 * LAYERS_A_PUSH}s")
 """The structures `Cast` and `Push`."""
 MOST_PREPARED = 4096
 
@@ -45,15 +47,15 @@ def is_traced(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
 
 
-def cast(x: Tensor, extra: Tensor | None, rule: Rule) -> list[Tensor]:
-    """Codes and descales, then those of the transpose if `turned`, then x's amax if the scale was given.
+def cast(x: Tensor, extra: Tensor | None, rule: Rule, scale: Tensor | None = None) -> list[Tensor]:
+    """Codes and descales, then those of the transpose if `turned`, then x's amax if the `scale` was GIVEN.
 
-    `extra` is the scale for GIVEN, the amax for TENSOR if it is known, or the gradient of SwiGLU's result.
+    `extra` is the amax for TENSOR if it is known, or the gradient of SwiGLU's result.
     """
     if is_traced(x):
-        outputs: list[Tensor] = _cast_operator(x.detach(), None if extra is None else extra.detach(), *rule)
+        outputs: list[Tensor] = _cast_operator(x.detach(), None if extra is None else extra.detach(), scale, *rule)
         return outputs
-    return _launch(x, extra, rule)
+    return _launch(x, extra, scale, rule)
 
 
 def _layouts(shape: tuple[int, ...], rule: Rule) -> list[Layout]:
@@ -82,21 +84,22 @@ class Launch:
             self._measure = _kernel("measure_tile", dtype, rule, device) if rule.scaling in (TENSOR, LINES) else None
             self._quantise = _kernel("quantise_tile", dtype, rule, device)
 
-    def __call__(self, x: Tensor, extra: Tensor | None) -> list[Tensor]:
+    def __call__(self, x: Tensor, extra: Tensor | None, scale: Tensor | None) -> list[Tensor]:
         rule, (pitch, step), address = self._rule, x.stride(), x.data_ptr()
         if step != 1 or (address | pitch * self._size) % VECTOR_BYTES:
-            return self(x.detach().clone(memory_format=torch.contiguous_format), extra)
+            return self(x.detach().clone(memory_format=torch.contiguous_format), extra, scale)
         if rule.source == SWIGLU_GRADIENT and extra is not None and _is_awkward(extra):
-            return self(x, extra.detach().clone(memory_format=torch.contiguous_format))
+            return self(x, extra.detach().clone(memory_format=torch.contiguous_format), scale)
         outputs = [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self._layouts]
         data, descale, turned_data, turned_descale = map(Tensor.data_ptr, outputs if rule.turned else outputs * 2)
         measure = self._measure if extra is None else None
-        given = amaxes = 0 if extra is None else extra.data_ptr()
+        beside = amaxes = 0 if extra is None else extra.data_ptr()
         if measure or rule.scaling == GIVEN:
             zeros = x.new_zeros(self._amaxes, dtype=torch.float32)
             amaxes = zeros.data_ptr()
             outputs += [] if measure else [zeros]
-        addresses = (address, given, amaxes, data, turned_data, descale, turned_descale)
+        given = 0 if scale is None else scale.data_ptr()
+        addresses = (address, beside, given, amaxes, data, turned_data, descale, turned_descale)
         argument = CAST.pack(*addresses, pitch * self._size, *self._constants)
         with self._context:
             if measure:
@@ -108,8 +111,8 @@ class Launch:
 prepared = functools.lru_cache(MOST_PREPARED)(Launch)
 
 
-def _launch(x: Tensor, extra: Tensor | None, rule: Rule) -> list[Tensor]:
-    return prepared(x.shape, x.dtype, x.get_device(), rule)(x, extra)
+def _launch(x: Tensor, extra: Tensor | None, scale: Tensor | None, rule: Rule) -> list[Tensor]:
+    return prepared(x.shape, x.dtype, x.get_device(), rule)(x, extra, scale)
 
 
 def _is_awkward(x: Tensor) -> bool:
@@ -143,6 +146,7 @@ def _kernel(name: str, dtype: torch.dtype, rule: Rule, device: int) -> driver.Ke
 def _cast_operator(
     x: Tensor,
     extra: Tensor | None,
+    scale: Tensor | None,
     name: str,
     scaling: int,
     source: int,
@@ -151,27 +155,35 @@ def _cast_operator(
     largest: float,
     amax_floor: float,
 ) -> list[Tensor]:
-    return _launch(x, extra, Rule(name, scaling, source, pow2, turned, largest, amax_floor))
+    return _launch(x, extra, scale, Rule(name, scaling, source, pow2, turned, largest, amax_floor))
 
 
 @_cast_operator.register_fake
-def _outputs_like(x: Tensor, extra: Tensor | None, *fields: Any) -> list[Tensor]:
+def _outputs_like(x: Tensor, extra: Tensor | None, scale: Tensor | None, *fields: Any) -> list[Tensor]:
     rule = Rule(*fields)
     outputs = [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in _layouts(x.shape, rule)]
     return [*outputs, x.new_empty((), dtype=torch.float32)] if rule.scaling == GIVEN else outputs
 
 
-def push(history: Tensor, scale: Tensor, amaxes: Tensor, pow2: bool, limits: list[float]) -> None:
-    """`DelayedScales.push` on contiguous float32 tensors. `limits` are the floats of `Push`."""
-    (_push_operator if torch.compiler.is_compiling() else _push)(history, scale, amaxes, pow2, limits)
+def push(histories: list[Tensor], scales: list[Tensor], amaxes: Tensor, pow2: bool, limits: list[float]) -> None:
+    """`DelayedScales.push` for each layer, on contiguous float32 tensors. `limits` are the floats of `Push`."""
+    (_push_operator if torch.compiler.is_compiling() else _push)(histories, scales, amaxes, pow2, limits)
 
 
-def _push(history: Tensor, scale: Tensor, amaxes: Tensor, pow2: bool, limits: list[float]) -> None:
-    (roles, length), device = history.shape, history.get_device()
-    argument = PUSH.pack(history.data_ptr(), scale.data_ptr(), amaxes.data_ptr(), length, *limits)
+def _push(histories: list[Tensor], scales: list[Tensor], amaxes: Tensor, pow2: bool, limits: list[float]) -> None:
+    (roles, length), device = histories[0].shape, amaxes.get_device()
     with driver.context(device):
         kernel = _kernel("push_amaxes", torch.float32, Rule("e4m3", GIVEN, ITSELF, pow2, False, 0.0, 0.0), device)
-        kernel.launch((roles, 1), argument, device)
+        for first in range(0, len(scales), LAYERS_A_PUSH):
+            layers = list(zip(histories[first:], scales[first : first + LAYERS_A_PUSH], strict=False))
+            table = address_table([tensor for layer in layers for tensor in layer])
+            argument = PUSH.pack(amaxes.data_ptr() + 4 * roles * first, length, *limits, table)
+            kernel.launch((roles, len(layers)), argument, device)
 
 
-_push_operator = torch.library.custom_op("fp8gate::push_amaxes", _push, mutates_args=("history", "scale"))
+def address_table(tensors: Sequence[Tensor]) -> bytes:
+    """As part of a kernel's argument it needs no copy to the device, and a CUDA graph keeps it."""
+    return struct.pack(f"<{len(tensors)}Q", *map(Tensor.data_ptr, tensors))
+
+
+_push_operator = torch.library.custom_op("fp8gate::push_amaxes", _push, mutates_args=("histories", "scales"))

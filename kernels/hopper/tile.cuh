@@ -42,6 +42,13 @@ DEVICE void load_row(u32* to, const unsigned char* from) {
     }
 }
 
+DEVICE void load_floats(float* to, const float* from) {
+    UNROLL for (int j = 0; j < 8; j += 4) {
+        const float4 values = *(const float4*)(from + j);
+        to[j] = values.x, to[j + 1] = values.y, to[j + 2] = values.z, to[j + 3] = values.w;
+    }
+}
+
 // Makes the compiler unpack the values again for each pass: kept as floats, they would halve the blocks in flight.
 DEVICE void forget(u32 (&held)[8][WORDS]) {
     UNROLL for (int i = 0; i < 8 * WORDS; ++i) asm volatile("" : "+r"(held[i / WORDS][i % WORDS]));

@@ -65,8 +65,9 @@ def assert_conforms(x, weight, offsets, dy, recipe=BLOCKWISE):
 
 @on_each_device
 @pytest.mark.parametrize("sizes", [UNEVEN, [0, 0], [1], [256, 256]], ids=str)
-def test_each_expert_is_a_layer_of_its_own(sizes, device):
-    assert_conforms(*problem(sizes, device=device))
+@pytest.mark.parametrize("name", ["blockwise", "tensorwise", "rowwise"])
+def test_each_expert_is_a_layer_of_its_own(name, sizes, device):
+    assert_conforms(*problem(sizes, device=device), RECIPES[name])
 
 
 @on_each_device
@@ -76,10 +77,11 @@ def test_other_formats_scales_and_dtypes(device):
 
 
 @on_each_device
-def test_rows_past_the_last_offset_are_ignored(device):
+@pytest.mark.parametrize("name", ["blockwise", "tensorwise", "rowwise"])
+def test_rows_past_the_last_offset_are_ignored(name, device):
     x, weight, offsets, dy = problem([5, 130], device=device, spare=300)
     x.data[135:], dy[135:] = math.nan, math.inf
-    assert_conforms(x, weight, offsets, dy)
+    assert_conforms(x, weight, offsets, dy, RECIPES[name])
 
 
 @on_each_device
@@ -119,14 +121,18 @@ def test_a_group_never_reaches_the_next_ones_slices():
         assert sliced.first_slice(start, 5) + max(1, math.ceil(size / 128)) <= sliced.first_slice(start + size, 6)
 
 
-def test_only_blockwise_is_run():
-    assert [name for name, recipe in RECIPES.items() if refusal(recipe) is None] == ["blockwise"]
+def test_only_recipes_without_state_or_short_blocks_are_run():
+    assert [name for name, recipe in RECIPES.items() if refusal(recipe) is None] == [
+        "tensorwise",
+        "rowwise",
+        "blockwise",
+    ]
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"recipe": RECIPES["tensorwise"]}, "cannot run tensorwise"),
+        ({"recipe": RECIPES["delayed"]}, "cannot run delayed"),
         ({"recipe": recipe_named("blockwise", flavour="fnuz")}, "OCP"),
         ({"offsets": [1, 4]}, "offsets must be a 1-D tensor"),
         ({"offsets": torch.tensor([1, 4])}, "offsets must be torch.int32"),
@@ -145,9 +151,8 @@ def test_bad_arguments_are_named(changes, message):
         grouped_linear(**(good | {"recipe": BLOCKWISE} | changes))
 
 
-def cast_onto(value, x, offsets, monkeypatch):
+def cast_onto(value, arguments, monkeypatch):
     """The reference's outputs as floats, with `value` wherever it writes nothing."""
-    arguments = (x, offsets, "e4m3", "pow2", 0.0, True)
     filled = [torch.full_like(each, value) for each in sliced.operands_like(*arguments)]
     with monkeypatch.context() as patch:
         patch.setattr(sliced, "operands_like", lambda *_: filled)
@@ -158,13 +163,16 @@ def cast_onto(value, x, offsets, monkeypatch):
 class TestOnHopper:
     MANY = tuple(random.Random(1).choices([0, 0, 1, 7, 63, 64, 65, 128, 200, 257, 1100], k=70))
 
-    def test_the_casts_give_the_references_bits(self, monkeypatch):
+    @pytest.mark.parametrize("blocks", ["blockwise", "rowwise", "tensorwise", "delayed"])
+    def test_the_casts_give_the_references_bits(self, blocks, monkeypatch):
         x, weight, offsets, _ = problem(self.MANY, device="cuda", spare=140)
         x.data[5, 3], x.data[900, 263], weight.data[3, 135, 0] = math.inf, math.nan, -math.inf
-        for tensor, groups in ((x.detach(), offsets), (weight.detach(), None)):
-            got = hopper.cast(tensor, groups, "e4m3", "pow2", 0.0, True)
+        scales = 100 * torch.rand(len(offsets), device="cuda") if blocks == "delayed" else None
+        rule = ("e4m3", "pow2", 0.0, True, blocks.replace("delayed", "tensorwise"), scales)
+        for tensor, groups in ((x.detach(), offsets), (weight.detach(), None), (list(weight.detach()), None)):
+            got = hopper.cast(tensor, groups, *rule)
             # What the reference leaves unwritten differs between its two runs.
-            first, second = (cast_onto(value, tensor, groups, monkeypatch) for value in (1, 2))
+            first, second = (cast_onto(value, (tensor, groups, *rule), monkeypatch) for value in (1, 2))
             for ours, one, other in zip(got, first, second, strict=True):
                 written = (one == other) | one.isnan()
                 assert written.float().mean() > 0.4
@@ -189,6 +197,8 @@ class TestOnHopper:
         expected = sliced.by_k(*arguments)
         torch.full_like(expected, math.nan)
         assert torch.equal(hopper.by_k(*arguments), expected)
+        one_for_128_rows = (*dy[2:], x[2], x[3][:, ::128], *arguments[4:])
+        assert torch.equal(hopper.by_k(*one_for_128_rows), sliced.by_k(*one_for_128_rows))
 
     def test_a_graph_replays_on_new_offsets_so_the_host_never_read_them(self):
         graph = torch.cuda.CUDAGraph()

@@ -13,6 +13,7 @@ from torch import Tensor
 from fp8gate.kernels.backends import Backend
 from fp8gate.kernels.backends.te_state import load_state
 from fp8gate.kernels.grouped import Experts, offsets_of
+from fp8gate.stages.conformance.alone.fused_check import check_fused
 from fp8gate.stages.conformance.alone.layer_cases import LONG_K, TILE
 from fp8gate.stages.conformance.alone.layer_check import judge_passes
 from fp8gate.stages.conformance.alone.layer_runner import Pass, activation_dtype, own_random_state
@@ -66,7 +67,7 @@ def check_grouped(backend: Backend, *, seed: int = 0) -> list[Finding]:
     with own_random_state(backend.device):
         for script in scripts(seed):
             outcomes += guarded(_run(backend, script, seed), script.name, "core")
-    return summarise(backend.recipe.name, CLAIMS, outcomes)
+    return summarise(backend.recipe.name, CLAIMS, outcomes) + check_fused(backend, experts=True, seed=seed)
 
 
 def _run(backend: Backend, script: Script, seed: int) -> Iterator[list[Outcome]]:

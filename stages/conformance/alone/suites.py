@@ -13,6 +13,7 @@ from fp8gate.kernels.recipes import FLAVOURS, PRECISIONS, ROLES, SCALE_RULES, Re
 from fp8gate.stages.conformance import definition
 from fp8gate.stages.conformance.alone import cast_check, gemm_check, layer_cases, layer_check
 from fp8gate.stages.conformance.alone.cast_cases import CastCase, cast_cases
+from fp8gate.stages.conformance.alone.fused_check import check_fused
 from fp8gate.stages.conformance.alone.gemm_cases import GemmCase, behaviour_plans, gemm_cases, product_plans
 from fp8gate.stages.conformance.alone.layer_runner import activation_dtype, own_random_state
 from fp8gate.stages.conformance.alone.layer_script import LayerCase, Step, settled
@@ -38,7 +39,8 @@ def check_backend(backend: Backend, *, seed: int = 0, evidence: Path | None = No
         cases = (case for role in ROLES for case in cast_cases(backend.recipe, role, backend.multiple, seed))
         outcomes = _run_all(cases, subject, backend, evidence)
         outcomes += _layer_outcomes(subject, seed, evidence, thorough=False)
-    return summarise(backend.recipe.name, cast_check.CLAIMS | layer_check.CLAIMS, outcomes)
+    findings = summarise(backend.recipe.name, cast_check.CLAIMS | layer_check.CLAIMS, outcomes)
+    return findings + check_fused(backend, experts=False, seed=seed)
 
 
 def check_layer(subject: LayerSubject, *, seed: int = 0, evidence: Path | None = None) -> Report:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fp8gate.conf.workload import DecoderConfig
+from fp8gate.kernels.swiglu import swiglu_mlp
 
 INITIAL_SD = 0.02
 NORM_EPSILON = 1e-5
@@ -85,9 +86,7 @@ class Mlp(nn.Module):
         self.down = nn.Linear(config.ffn_width, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, dim=-1)
-        y: Tensor = self.down(functional.silu(gate) * up)
-        return y
+        return swiglu_mlp(x, self.gate_up, self.down)
 
 
 def _rotation(length: int, width: int, device: torch.device) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fp8gate.conf.workload import MoeConfig
+from fp8gate.kernels.expert_mlp import expert_mlp
 from fp8gate.kernels.grouped import Experts
 from fp8gate.kernels.routing import Routes, routes_of
 from fp8gate.stages.training.models.llama import NORM_EPSILON, Attention, Decoder
@@ -67,12 +68,8 @@ class Mixture(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         choice: Choice = self.router(x)
-        routes, tokens = self.routes(choice.chosen.flatten(0, 1)), x.flatten(0, 1)
-        if torch.is_autocast_enabled(x.device.type):
-            tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-        gate, up = self.gate_up(routes.dispatch(tokens), routes.offsets).chunk(2, dim=-1)
-        rows = self.down(functional.silu(gate) * up, routes.offsets)
-        return routes.combine(rows, choice.gates.flatten(0, 1)).view_as(x), imbalance_of(choice)
+        routes, gates = self.routes(choice.chosen.flatten(0, 1)), choice.gates.flatten(0, 1)
+        return expert_mlp(x.flatten(0, 1), routes, gates, self.gate_up, self.down).view_as(x), imbalance_of(choice)
 
     def routes(self, chosen: Tensor) -> Routes:
         return routes_of(chosen, len(self.down))

@@ -7,7 +7,17 @@ from fp8gate.kernels.recipes import RECIPES
 from fp8gate.pipelines.cli import number_flags
 from fp8gate.pipelines.cli.bench import records
 from fp8gate.pipelines.runtime.terminal import console, print_findings, print_verdict
-from fp8gate.stages.tools.bench.moe.cases import MODELS, ROUTINGS, TOKENS, Shape, loads_for, read_loads, shapes_of
+from fp8gate.stages.tools.bench.moe.cases import (
+    MODELS,
+    ROUTINGS,
+    TOKENS,
+    Shape,
+    WholeLayer,
+    layer_of,
+    loads_for,
+    read_loads,
+    shapes_of,
+)
 from fp8gate.validation.atomic_files import write_text
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
@@ -85,7 +95,12 @@ def run(args: argparse.Namespace) -> Report:
     record |= {
         "rounds": rounds,
         "loads": [{"routing": routing, "loads": each} for routing, each in loads.items()],
-        "points": [moe_report.stored(each) for each in points if each.right],
+        "points": [
+            moe_report.stored(each) for each in points if each.right and not isinstance(each.case.shape, WholeLayer)
+        ],
+        "layer_points": [
+            moe_report.stored(each) for each in points if each.right and isinstance(each.case.shape, WholeLayer)
+        ],
     }
     refusals = {(str(contender), why) for (_, contender), why in sweep.refused.items()}
     findings = [*moe_report.judge(points, on_gpu=on_gpu)]
@@ -109,7 +124,7 @@ def _chosen_shapes(args: argparse.Namespace, *, on_gpu: bool) -> list[Shape]:
     own, models = args.shapes or [], args.models or []
     if not (own or models):
         own, models = ([], list(MODELS)) if on_gpu else ([CPU_SHAPE], [])
-    listed = [shape for model in models for shape in shapes_of(model, args.experts)]
+    listed = [shape for model in models for shape in (*shapes_of(model, args.experts), layer_of(model, args.experts))]
     return [*listed, *(Shape(model="custom", experts=args.experts, n=n, k=k) for n, k in own)]
 
 

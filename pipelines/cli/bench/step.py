@@ -105,6 +105,6 @@ def _require_all_asked_for(
         for name in names or ():
             if all(getattr(each, key) != name for each in runs):
                 reasons = (why for each, why in refused.items() if getattr(each, key) == name)
-                raise CannotJudge(next(reasons, "backend native-swiglu runs blockwise only"))
+                raise CannotJudge(next(reasons, "backend native-swiglu runs blockwise and delayed only"))
     if not runs:
         raise CannotJudge(f"no FP8 contender can run here: {next(iter(refused.values()))}")

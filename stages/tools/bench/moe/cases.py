@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ MODELS = {
     "gpt-oss-20b": (2880, 2880),
 }
 """The hidden size and an expert's width."""
+TOP_K = {"deepseek-v3": 8, "qwen3-235b": 8, "qwen3-30b": 8, "mixtral-8x7b": 2, "gpt-oss-20b": 4}
 TOKENS = tuple(128 << doublings for doublings in range(8))
 ROUTINGS = ("balanced", "skewed", "recorded")
 LOADS_SCHEMA = 1
@@ -38,6 +40,22 @@ class Shape:
     def flops(self, tokens_per_expert: int) -> int:
         """Forward and backward."""
         return 6 * self.experts * tokens_per_expert * self.n * self.k
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeLayer(Shape):
+    """Routing, both GEMMs and SwiGLU, for a hidden size `n` and experts of width `k`."""
+
+    top_k: int
+
+    def flops(self, tokens_per_expert: int) -> int:
+        return 3 * super().flops(tokens_per_expert)
+
+
+def layer_of(model: str, experts: int) -> WholeLayer:
+    """A token's choices must divide the routes, so with few experts it may make fewer than in the model."""
+    hidden, width = MODELS[model]
+    return WholeLayer(model=f"{model} layer", experts=experts, n=hidden, k=width, top_k=math.gcd(TOP_K[model], experts))
 
 
 def shapes_of(model: str, experts: int) -> list[Shape]:

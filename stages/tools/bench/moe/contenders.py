@@ -13,7 +13,9 @@ from fp8gate.kernels.backends import Backend, Unsupported, open_backend
 from fp8gate.kernels.backends.te_experts import Expert
 from fp8gate.kernels.grouped import Experts, offsets_of
 from fp8gate.kernels.grouped_gemm import grouped_linear, refusal
+from fp8gate.kernels.hopper.driver import is_hopper
 from fp8gate.kernels.recipes import recipe_named
+from fp8gate.stages.tools.bench.moe.cases import Shape
 from fp8gate.validation.arms import BASELINE
 
 
@@ -49,13 +51,20 @@ class Batch:
 
 @dataclass(frozen=True)
 class Pass:
-    run: Callable[[], tuple[Tensor, Tensor, Sequence[Tensor] | Tensor]]
-    """Gives y, dx and each expert's weight gradient."""
-    sizes: list[int]
-    """Of the groups in y and dx, padding included."""
+    run: Callable[[], Any]
+    parts: Callable[[Any], list[Tensor]]
+    """From what `run` gives to the results and gradients whose errors are judged one by one."""
 
 
 Layer = Callable[[Batch], Pass]
+
+
+def weights_for(shape: Shape, draw: Callable[..., Tensor]) -> Tensor:
+    return draw(shape.experts, shape.n, shape.k).requires_grad_()
+
+
+def batch_for(shape: Shape, sizes: list[int], draw: Callable[..., Tensor]) -> Batch:
+    return Batch(draw(sum(sizes), shape.k).requires_grad_(), draw(sum(sizes), shape.n), sizes)
 
 
 @contextlib.contextmanager
@@ -63,19 +72,54 @@ def opened(contender: Contender, weight: Tensor) -> Iterator[Layer]:
     """Raises Unsupported if the contender cannot run these weights here."""
     device = weight.device
     if contender == LOOP:
-        yield lambda batch: Pass(lambda: _by_hand(weight.detach(), batch), batch.sizes)
+        yield lambda batch: Pass(lambda: _by_hand(weight.detach(), batch), _by_expert(batch, batch))
     elif contender.backend == "torch":
-        if device.type != "cuda" or torch.cuda.get_device_capability(device) < (9, 0):
-            raise Unsupported("torch._grouped_mm needs a Hopper GPU or a later one")
+        require_grouped_mm(device)
         yield _stacked(lambda x, offsets: torch._grouped_mm(x, weight.mT, offsets), weight)
     else:
-        # TE's module runs in BF16 outside its autocast, whatever the recipe.
-        recipe = recipe_named("tensorwise" if contender.recipe == BASELINE else contender.recipe)
-        with contextlib.closing(open_backend(contender.backend, recipe, device)) as backend:
-            if backend.name == "native" and not refusal(recipe):
-                yield _stacked(lambda x, offsets: grouped_linear(x, weight, offsets, recipe), weight)
+        with backend_of(contender, device) as backend:
+            if backend.name == "native" and is_hopper(device) and not refusal(backend.recipe):
+                yield _stacked(lambda x, offsets: grouped_linear(x, weight, offsets, backend.recipe), weight)
             else:
                 yield _of_backend(backend, weight, fp8=contender.recipe != BASELINE)
+
+
+def require_grouped_mm(device: torch.device) -> None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (9, 0):
+        raise Unsupported("torch._grouped_mm needs a Hopper GPU or a later one")
+
+
+def backend_of(contender: Contender, device: torch.device) -> contextlib.closing[Backend]:
+    # TE's module runs in BF16 outside its autocast, whatever the recipe.
+    recipe = recipe_named("tensorwise" if contender.recipe == BASELINE else contender.recipe)
+    return contextlib.closing(open_backend(contender.backend, recipe, device))
+
+
+def masters_over(weight: Tensor) -> Experts:
+    """Their parameters are views of `weight[experts, n, k]`."""
+    experts, n, k = weight.shape
+    masters = Experts.of(experts, k, n, torch.device("meta"))
+    for master, own in zip(masters.linears, weight.detach(), strict=True):
+        master.weight = nn.Parameter(own)
+    return masters
+
+
+def experts_over(backend: Backend, weight: Tensor, *, fp8: bool) -> Experts:
+    in_one_launch = backend.name == "native" and is_hopper(weight.device)
+    if fp8 and not in_one_launch and any(side % backend.multiple for side in weight.shape[1:]):
+        raise Unsupported(f"backend {backend.name} runs {backend.recipe.name} on multiples of {backend.multiple} only")
+    return backend.experts(masters_over(weight))
+
+
+def _by_expert(batch: Batch, padded: Batch) -> Callable[[Any], list[Tensor]]:
+    """The y, dx and weight gradient of each expert that has tokens."""
+
+    def parts(results: tuple[Tensor, Tensor, Sequence[Tensor]]) -> list[Tensor]:
+        y, dx, dweights = results
+        experts = zip(batch.sizes, y.split(padded.sizes), dx.split(padded.sizes), dweights, strict=True)
+        return [tensor for size, y, dx, dweight in experts if size for tensor in (y[:size], dx[:size], dweight)]
+
+    return parts
 
 
 def _by_hand(weight: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,26 +142,20 @@ def _stacked(forward: Callable[[Tensor, Tensor], Tensor], weight: Tensor) -> Lay
             dx, dweight = torch.autograd.grad(y, (batch.x, weight), batch.dy)
             return y.detach(), dx, dweight
 
-        return Pass(run, batch.sizes)
+        return Pass(run, _by_expert(batch, batch))
 
     return layer
 
 
 def _of_backend(backend: Backend, weight: Tensor, *, fp8: bool) -> Layer:
-    experts, n, k = weight.shape
-    if fp8 and (n % backend.multiple or k % backend.multiple):
-        raise Unsupported(f"backend {backend.name} runs {backend.recipe.name} on multiples of {backend.multiple} only")
-    masters = Experts.of(experts, k, n, torch.device("meta"))
-    weights = [nn.Parameter(each) for each in weight.detach()]
-    for master, own in zip(masters.linears, weights, strict=True):
-        master.weight = own
-    module: Any = backend.experts(masters)
+    module: Any = experts_over(backend, weight, fp8=fp8)
+    weights = [layer.weight for layer in module]
     # Transformer Engine takes padded groups and their sizes on the host. Both come free, as if routing had made them.
     direct = isinstance(module[0], Expert)
     forward = module[0].grouped.module if direct else module
 
-    def layer(batch: Batch) -> Pass:
-        batch = batch.padded(backend.multiple) if direct and fp8 else batch
+    def layer(given: Batch) -> Pass:
+        batch = given.padded(backend.multiple) if direct and fp8 else given
         groups = batch.sizes if direct else offsets_of(batch.sizes, weight.device)
 
         def run() -> tuple[Tensor, Tensor, Sequence[Tensor]]:
@@ -126,6 +164,6 @@ def _of_backend(backend: Backend, weight: Tensor, *, fp8: bool) -> Layer:
             dx, *dweights = torch.autograd.grad(y, (batch.x, *weights), batch.dy)
             return y.detach(), dx, dweights
 
-        return Pass(run, batch.sizes)
+        return Pass(run, _by_expert(given, batch))
 
     return layer

@@ -1,9 +1,10 @@
-"""Sweeps grouped GEMMs over tokens per expert: each contender's error, its time, and where that goes."""
+"""Sweeps GEMMs and whole layers over tokens per expert: each contender's error, its time, and where that goes."""
 
 import contextlib
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +12,15 @@ from torch import Tensor
 from fp8gate.kernels.backends import Unsupported
 from fp8gate.stages.throughput import time_split
 from fp8gate.stages.throughput.timing import eager_samples
-from fp8gate.stages.tools.bench.moe.cases import Shape, sizes_for
-from fp8gate.stages.tools.bench.moe.contenders import BASELINES, LOOP, Batch, Contender, Layer, Pass, opened
+from fp8gate.stages.tools.bench.moe import contenders, whole_layer
+from fp8gate.stages.tools.bench.moe.cases import Shape, WholeLayer, sizes_for
+from fp8gate.stages.tools.bench.moe.contenders import BASELINES, LOOP, Contender, Pass
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.errors import CannotJudge
 
 ERROR_LIMIT = 0.15
-"""Of any expert's y, dx or weight gradient against BF16's. Healthy casts give 0.04 in E4M3 and 0.06 with E5M2."""
+"""Of any expert's y, dx or weight gradient against BF16's. Healthy casts give 0.04 in E4M3 and 0.06 with E5M2,
+and through a whole layer 0.07 and 0.09."""
 WARM_UPS = 2
 """The first compiles and allocates, and primes delayed scales."""
 FLOPS_PER_SAMPLE = 3e12
@@ -64,8 +67,12 @@ class Sweep:
     def require(self, named: Mapping[str, Sequence[str]]) -> None:
         """Raises CannotJudge unless FP8 runs on each shape, and each named `backend` and `recipe` on some shape."""
         runs: set[Contender] = set()
+
+        def zeros(*sides: int) -> Tensor:
+            return torch.zeros(sides, device=self.device, dtype=torch.bfloat16)
+
         for shape in self.shapes:
-            weight = torch.empty(1, shape.n, shape.k, device=self.device, dtype=torch.bfloat16)
+            weight = _kind_of(shape).weights_for(replace(shape, experts=1), zeros)
             with self._layers(shape, weight) as layers:
                 if not (own := layers.keys() & self.candidates):
                     raise CannotJudge(f"no FP8 contender can run {shape}: {self.refused[shape, self.candidates[0]]}")
@@ -90,12 +97,12 @@ class Sweep:
         return points
 
     @contextlib.contextmanager
-    def _layers(self, shape: Shape, weight: Tensor) -> Iterator[dict[Contender, Layer]]:
+    def _layers(self, shape: Shape, weight: Any) -> Iterator[dict[Contender, Callable[[Any], Pass]]]:
         with contextlib.ExitStack() as stack:
             layers = {}
             for contender in (*BASELINES, *self.candidates):
                 try:
-                    layers[contender] = stack.enter_context(opened(contender, weight))
+                    layers[contender] = stack.enter_context(_kind_of(shape).opened(contender, weight))
                 except Unsupported as error:
                     self.refused[shape, contender] = str(error)
             yield layers
@@ -107,13 +114,12 @@ class Sweep:
             return torch.randn(sides, device=self.device, dtype=torch.bfloat16, generator=generator)
 
         for shape in self.shapes:
-            weight = draw(shape.experts, shape.n, shape.k).requires_grad_()
+            weight = _kind_of(shape).weights_for(shape, draw)
             with self._layers(shape, weight) as layers:
                 for routing, loads in self.loads.items():
                     for tokens in self.tokens:
                         self.progress(f"{doing} {shape}, {routing}, {tokens} tokens per expert")
-                        sizes = sizes_for(loads, tokens)
-                        batch = Batch(draw(sum(sizes), shape.k).requires_grad_(), draw(sum(sizes), shape.n), sizes)
+                        batch = _kind_of(shape).batch_for(shape, sizes_for(loads, tokens), draw)
                         passes = {contender: layer(batch) for contender, layer in layers.items()}
                         yield Case(shape=shape, routing=routing, tokens=tokens), passes
                         passes.clear()
@@ -131,16 +137,18 @@ class Sweep:
             yield Point(case=case, contender=contender, seconds=own, speedup=fastest / own, error=errors[contender])
 
 
+def _kind_of(shape: Shape) -> Any:
+    """The module with its `weights_for`, `batch_for` and `opened`."""
+    return whole_layer if isinstance(shape, WholeLayer) else contenders
+
+
 def _errors(passes: Mapping[Contender, Pass]) -> dict[Contender, float]:
     """The worst over the experts that have tokens, against the plain loop. NaN if any is."""
-    sizes = passes[LOOP].sizes
 
     def by_expert(each: Pass) -> list[Tensor]:
         for _ in range(WARM_UPS - 1):
             each.run()
-        y, dx, dweights = each.run()
-        parts = zip(sizes, y.split(each.sizes), dx.split(each.sizes), dweights, strict=True)
-        return [tensor for size, y, dx, dweight in parts if size for tensor in (y[:size], dx[:size], dweight)]
+        return each.parts(each.run())
 
     def norms(tensors: Iterator[Tensor]) -> Tensor:
         return torch.stack([torch.linalg.vector_norm(each, dtype=torch.float32) for each in tensors])

@@ -54,13 +54,13 @@ class Contender:
 
 
 def contenders(backends: Sequence[str], recipes: Sequence[str], modes: Sequence[str]) -> list[Contender]:
-    """Every combination, whether or not it can run. Only blockwise has a fused SwiGLU."""
+    """Every combination, whether or not it can run. Only blockwise and delayed have a fused SwiGLU."""
     return [
         Contender(backend, recipe, mode)
         for backend in backends
         for mode in (["eager"] if backend in ALWAYS_EAGER else modes)
         for recipe in recipes
-        if backend != "native-swiglu" or recipe == "blockwise"
+        if backend != "native-swiglu" or recipe in ("blockwise", "delayed")
     ]
 
 

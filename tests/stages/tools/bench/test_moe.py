@@ -1,15 +1,19 @@
 """`fp8gate bench moe`: its routings, its crossover, and the command."""
 
+import contextlib
 import json
 import math
+from functools import partial
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fp8gate.kernels.backends.emulated import Emulated
 from fp8gate.pipelines.cli import main
 from fp8gate.stages.throughput.time_split import Split
+from fp8gate.stages.tools.bench.moe import cases, whole_layer
 from fp8gate.stages.tools.bench.moe import report as moe_report
 from fp8gate.stages.tools.bench.moe.cases import Shape, loads_for, read_loads, shapes_of, sizes_for
 from fp8gate.stages.tools.bench.moe.contenders import LOOP, Contender
@@ -105,6 +109,36 @@ def test_on_a_cpu_errors_are_judged_and_speed_is_not(tmp_path, capsys):
     assert all(0.02 < each["error"] < 0.06 and each["flops"] == 6 * 3 * 5 * 32 * 48 for each in points)
     assert (tmp_path / "moe.md").read_text() in capsys.readouterr().out
     assert (tmp_path / "moe.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model_also_has_its_whole_layer_timed_and_stored_apart(monkeypatch, tmp_path):
+    monkeypatch.setitem(cases.MODELS, "mixtral-8x7b", (64, 32))
+    options = ["--models", "mixtral-8x7b", "--experts", "4", "--tokens", "20", "--routing", "skewed"]
+    assert main([*SMALL, *options, "--json", str(tmp_path / "report.json")]) == 3
+    record = json.loads((tmp_path / "report.json").read_text())["bench"]
+    (layer,) = (each for each in record["layer_points"] if each["recipe"] == "blockwise")
+    assert (layer["top_k"], layer["flops"]) == (2, 6 * 4 * 20 * 3 * 64 * 32)
+    assert 0.04 < layer["error"] < 0.1
+    assert not any("layer" in each["model"] for each in record["points"])
+
+
+@pytest.mark.parametrize("multiple", [1, 16])
+def test_the_rivals_steps_around_padded_groups_give_the_plain_layer(multiple, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    torch.manual_seed(0)
+    shape = cases.WholeLayer(model="m", experts=3, n=32, k=16, top_k=2)
+    draw = lambda *sides: torch.randn(sides).bfloat16()  # noqa: E731
+    weights, tokens = whole_layer.weights_for(shape, draw), whole_layer.batch_for(shape, [21, 0, 9], draw)
+
+    def grouped(weight, rows, sizes):
+        return torch.cat([part @ matrix.T for part, matrix in zip(rows.split(sizes), weight, strict=True)])
+
+    gemms, routed = [partial(grouped, weight) for weight in weights], whole_layer._padded(tokens, multiple)
+    rival = whole_layer._around(gemms, weights, tokens, lambda: routed, contextlib.nullcontext)
+    with whole_layer.opened(LOOP, weights) as loop:
+        got, expected = (each.parts(each.run()) for each in (rival, loop(tokens)))
+    assert len(got) == 7
+    assert all((ours - right).norm() < 0.01 * right.norm() for ours, right in zip(got, expected, strict=True))
 
 
 def test_a_wrong_weight_gradient_fails_and_is_not_recorded(monkeypatch, tmp_path):

@@ -49,6 +49,7 @@ GROUPS = (
         {
             "check-gemm": "check your own block-scaled FP8 GEMM",
             "check-linear": "check your own FP8 linear layer",
+            "check-attention": "check your own FP8 attention, forward and backward",
             "check-experts": "check and time your own expert-parallel dispatch, grouped GEMM and combine",
             "replay": "run a saved failing case again",
             "selftest": "inject known faults and show which check catches each",

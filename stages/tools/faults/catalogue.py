@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from fp8gate.conf.schema import Config
+from fp8gate.kernels.attention.emulated import EmulatedAttention
 from fp8gate.kernels.backends import Backend
 from fp8gate.kernels.expert_parallel import ShardedExperts
-from fp8gate.stages.tools.faults import amax_group, casts, experts, gemms, layers, training
+from fp8gate.stages.tools.faults import amax_group, attention, casts, experts, gemms, layers, training
 from fp8gate.stages.training.trainer import Trainer
 from fp8gate.validation.findings import Finding
 
@@ -27,7 +28,7 @@ class Fault:
     in_baseline: bool = False
     model: str = "tiny"
     check: Check | None = None
-    """For a fault without a `part`: starts CPU ranks and checks them, in the place of the usual trial."""
+    """For a fault without a `part`: checks it on CPU ranks or alone, in the place of the usual trial."""
     control: Check | None = None
     """The same without the fault."""
 
@@ -38,6 +39,10 @@ class Fault:
 
 def _over_ranks(name: str, recipe: str, part: type[ShardedExperts]) -> Fault:
     return Fault(25, name, recipe, None, check=partial(experts.on_two_ranks, part), control=experts.healthy_dispatch)
+
+
+def _in_attention(name: str, part: type[EmulatedAttention]) -> Fault:
+    return Fault(38, name, "tensorwise", None, check=partial(attention.checked, part), control=attention.healthy)
 
 
 FAULTS = {
@@ -83,5 +88,10 @@ FAULTS = {
         Fault(28, "baseline-in-fp8", "tensorwise", training.BaselineInFp8, in_baseline=True),
         Fault(28, "baseline-in-fp16", "tensorwise", training.BaselineInFp16, in_baseline=True),
         Fault(29, "backend-hidden", "tensorwise", layers.Hidden),
+        _in_attention("attention-loses-mass", attention.LosesMass),
+        _in_attention("attention-dq-not-descaled", attention.ForgetsDescale),
+        _in_attention("attention-dk-not-descaled", attention.ForgetsKeysDescale),
+        _in_attention("attention-dv-not-descaled", attention.ForgetsValuesDescale),
+        _in_attention("attention-sees-next-key", attention.ShowsNextKey),
     )
 }

@@ -1,0 +1,1 @@
+"""FP8 attention: an emulation, and the bounds that any implementation is held to."""

@@ -1,0 +1,100 @@
+"""Running an attention function on each case, and judging its output and its three gradients."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8gate.kernels.attention.bounds import RESULTS, Problem, measure
+from fp8gate.kernels.bounds import BF16_ROUNDING
+from fp8gate.stages.conformance.alone.layer_runner import activation_dtype, own_random_state
+from fp8gate.stages.conformance.alone.subjects import Subject
+from fp8gate.stages.conformance.attention.cases import ORDINARY, Case, cases, with_nan
+from fp8gate.stages.conformance.case_results import Outcome, as_report, failure, guarded, summarise
+from fp8gate.validation.findings import Report, Status
+
+CLAIMS = {
+    "output": "The output is within what the recipe's roundings explain",
+    "dq": "The queries' gradient is within what the recipe's roundings explain",
+    "dk": "The keys' gradient is within what the recipe's roundings explain",
+    "dv": "The values' gradient is within what the recipe's roundings explain",
+    "precision": "The output carries FP8's rounding",
+    "non-finite": "A NaN stays visible",
+    "inputs": "Inputs are left unchanged",
+}
+PRIMING_CALLS = 4
+"""Under delayed scaling a call shows one more tensor's true amax: dO's, then dS's, then the three gradients'."""
+FP8_ERROR = 3 * BF16_ROUNDING
+"""Relative RMS. BF16 attention stays under half of this, and casting the values alone gives twice as much."""
+
+Attention = Callable[..., Any]
+
+
+def check_attention(function: Attention, subject: Subject, *, seed: int = 0, backward: bool = True) -> Report:
+    """`function(q, k, v, causal=False)`. Only the subject's recipe, device and multiple count.
+
+    The first case that fails ends it.
+    """
+    outcomes: list[Outcome] = []
+    with own_random_state(subject.device):
+        for case in cases(subject.recipe, subject.multiple, seed):
+            case = case if backward else replace(case, problem=replace(case.problem, do=None))
+            outcomes += guarded(_run(function, subject, case), case.name, case.need)
+            if failure(outcomes):
+                break
+        else:
+            outcomes += guarded(_run_nan(function, subject), "a NaN in a query", "extra")
+    claims = {check: claim for check, claim in CLAIMS.items() if backward or check not in RESULTS[1:]}
+    return as_report(summarise(subject.recipe.name, claims, outcomes))
+
+
+def _run(function: Attention, subject: Subject, case: Case) -> Iterator[list[Outcome]]:
+    problem = case.problem
+    for _ in range(1 + PRIMING_CALLS * bool(subject.recipe.history)):
+        results, intact = _call(function, subject, problem)
+    shapes = dict(zip(RESULTS, (each.shape for each in (problem.q, problem.q, problem.k, problem.v)), strict=True))
+    where = f'in "{case.name}" (queries {list(problem.q.shape)}, keys {list(problem.k.shape)})'
+    overwrote = Outcome("inputs", case.name, Status.FAIL, f"The function wrote to its inputs {where}")
+    outcomes = [Outcome("inputs", case.name) if intact else overwrote]
+    for name, result in list(results.items()):
+        if not (isinstance(result, Tensor) and result.is_floating_point() and result.shape == shapes[name]):
+            gave = f"{result.dtype} {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+            cure = "; for a function without a backward pass, use --forward-only" * (name != "output")
+            message = f"{name} {where}: gave {gave} where a float tensor {list(shapes[name])} was due{cure}"
+            outcomes.append(Outcome(name, case.name, Status.FAIL, message))
+            del results[name]
+    for name, agreement in measure(results, problem, subject.recipe).items():
+        status = Status.PASS if agreement.ok else Status.FAIL
+        outcomes.append(Outcome(name, case.name, status, f"{name} {where}: {agreement.describe()}", agreement.excess))
+        if (case.name, name) == (ORDINARY, "output"):
+            message = f"The output is only {agreement.error:.1g} from the exact one, so this is not FP8 attention"
+            status = Status.WARN if agreement.error < FP8_ERROR else Status.PASS
+            outcomes.append(Outcome("precision", case.name, status, message))
+    yield outcomes
+
+
+def _run_nan(function: Attention, subject: Subject) -> Iterator[list[Outcome]]:
+    problem, name = with_nan(subject.multiple), "a NaN in a query"
+    output = _call(function, subject, problem)[0]["output"]
+    if isinstance(output, Tensor) and output.shape == problem.q.shape:
+        hidden = output.cpu()[problem.q.isnan().any(-1)].isfinite().any()
+        message = "A NaN in a query was hidden, so a broken run would look healthy"
+        yield [Outcome("non-finite", name, Status.FAIL if hidden else Status.PASS, message)]
+
+
+def _call(function: Attention, subject: Subject, problem: Problem) -> tuple[dict[str, Any], bool]:
+    """The results by name, and whether the inputs are still as they were."""
+    dtype = activation_dtype(subject.device)
+    sources = [problem.q, problem.k, problem.v, *([] if problem.do is None else [problem.do])]
+    given = [each.to(subject.device, dtype, copy=True) for each in sources]
+    inputs = [each.requires_grad_(problem.do is not None) for each in given[:3]]
+    with torch.set_grad_enabled(problem.do is not None):
+        output = function(*inputs, causal=problem.causal)
+    results = {"output": output.detach().clone() if isinstance(output, Tensor) else output}
+    if problem.do is not None and isinstance(output, Tensor) and output.shape == problem.do.shape:
+        if output.requires_grad:
+            output.backward(given[3].to(output.dtype))
+        results |= {name: each.grad for name, each in zip(RESULTS[1:], inputs, strict=True)}
+    return results, all(torch.equal(now.detach().float().cpu(), was) for now, was in zip(given, sources, strict=True))

@@ -6,7 +6,18 @@ from typing import ClassVar, Literal
 
 from fp8gate.conf.ranges import within
 
-PLACEHOLDERS = ("seed", "precision", "flags", "steps", "last_step", "warmup", "output", "checkpoint", "python")
+PLACEHOLDERS: tuple[str, ...] = (
+    "seed",
+    "precision",
+    "flags",
+    "steps",
+    "last_step",
+    "warmup",
+    "output",
+    "checkpoint",
+    "python",
+)
+PLACEHOLDERS += ("exclude", "bf16_gemms")
 FORK_PLACEHOLDERS = {"save": ("trunk", "forks"), "resume": ("trunk", "fork")}
 PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([a-z_]+)\}")
 """The first group is an escaped one, which stands for itself in single braces."""

@@ -66,6 +66,7 @@ throughput:
   least_speedup: null
   most_slowdown: null
   since: null
+  equal_quality: false
   model: auto
   compile: null
 

@@ -136,6 +136,8 @@ class ThroughputConfig:
     """If set, a step fails when it takes this many percent longer than at an earlier commit on the same hardware."""
     since: str | None = None
     """That commit; if unset, the nearest ancestor that was timed."""
+    equal_quality: bool = False
+    """Whether to train longer baselines too, for the speed-up net of the tokens that the gap costs."""
     model: str = "auto"
     """Whose width a built-in model is timed at: a key of `DECODERS`, `own`, or `auto` for Llama-3-8B's on FP8 GPUs."""
     compile: bool | None = None

@@ -10,6 +10,7 @@ from pathlib import Path
 from uuid import UUID
 
 from fp8gate.conf.schema import Config
+from fp8gate.pipelines.first_arms import with_missing_files
 from fp8gate.pipelines.jobs.engine import survey
 from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk, switch_off_telemetry
 from fp8gate.pipelines.runtime.housekeeping import flow_log
@@ -19,6 +20,7 @@ from fp8gate.pipelines.target import Arguments, Target, open_target
 from fp8gate.pipelines.workers.local import Workers
 from fp8gate.pipelines.workers.ray_cluster import open_workers
 from fp8gate.stages.training.setup import Setup
+from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report
 from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.gate.policy import foreseen
@@ -68,9 +70,11 @@ def prepare(target: Target, log: Path) -> Iterator[Preparation]:
                     if not surveying.done():
                         importlib.import_module(module)
                 setup = surveying.result()
-            except BaseException:
+            except BaseException as error:
                 # This ends the survey, so that its thread is over before the workers' cluster is left.
                 workers.close()
+                if isinstance(error, CannotJudge):
+                    error.args = (with_missing_files(str(error), target),)
                 raise
         target.require_unmoved()
         token = _AHEAD.set(preparation := Preparation(target=target, setup=setup, workers=workers, meter=meter))

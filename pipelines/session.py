@@ -1,5 +1,6 @@
 """The work that a flow does for its stages: training arms and running jobs, or reusing an earlier flow's."""
 
+import copy
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,8 +12,9 @@ from typing import Any
 from prefect import flow
 
 from fp8gate.conf.schema import Config
+from fp8gate.pipelines.first_arms import FirstArms, with_missing_files
 from fp8gate.pipelines.jobs import arm as arm_job
-from fp8gate.pipelines.jobs.engine import run_job
+from fp8gate.pipelines.jobs.engine import run_job, survey
 from fp8gate.pipelines.jobs.gpu_sharing import count_gpu_workers
 from fp8gate.pipelines.jobs.metric_stream import Stream
 from fp8gate.pipelines.prefect_records import NotPassed, log
@@ -25,9 +27,10 @@ from fp8gate.pipelines.tasks import WorkerCall, open_tasks, show_as_cached
 from fp8gate.pipelines.tracking.tracker import Tracker
 from fp8gate.pipelines.workers.local import Relay
 from fp8gate.pipelines.workers.ray_transfer import CHECKPOINTS
+from fp8gate.stages.convergence.design import fork_steps, uses_forks
 from fp8gate.stages.protocol import Job
 from fp8gate.stages.training.engines.protocol import ArmJob
-from fp8gate.validation.arms import CONTROL, LONG, Arm, Request, read_arm
+from fp8gate.validation.arms import BASELINE, CONTROL, LONG, Arm, Request, read_arm
 from fp8gate.validation.credentials import redacted
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report
@@ -47,6 +50,12 @@ class Session:
             wanted = workers.call(self.meter.advance, count_gpu_workers, config)
         count = workers.spread(device, config.engine.ranks, wanted)
         self.tasks = open_tasks(preparation, count)
+        self._first_arms = FirstArms(config)
+        # fp8gate's own loop was tried in the survey, so its other workers need not wait for the first arm.
+        self._first_count = count if config.engine.built_in_loop else 1
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self.arms: dict[Request, Arm] = {}
         self.reused_arms: set[Request] = set()
         self.reused_jobs: list[str] = []
@@ -54,6 +63,21 @@ class Session:
         """The findings and errors so far."""
         self._expected: set[Request | str] = set()
         self._tried: set[Request] = set()
+
+    def under(self, config: Config) -> "Session":
+        """Work on the same workers, under other recipes, layers or seeds. Raises `CannotJudge` for what cannot run."""
+        other = copy.copy(self)
+        other.config = config
+        other._start_afresh()
+        if config.engine.built_in_loop:
+            found = self.preparation.workers.call(self.meter.advance, survey, config)
+            other.setup = replace(self.setup, backends=found.backends, emulated=found.emulated)
+        return other
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a first baseline crashed or showed a mistake in the set-up. Nothing is trained after that."""
+        return self._first_arms.refused
 
     @property
     def usual_arms(self) -> list[Arm]:
@@ -68,7 +92,9 @@ class Session:
         try:
             yield
         except CannotJudge as error:
-            if (line := f"{doing}: {error}") not in self.report.errors:
+            if (
+                line := f"{doing}: {with_missing_files(str(error), self.preparation.target)}"
+            ) not in self.report.errors:
                 self.report.errors.append(line)
                 if recipes and set(recipes) <= set(self.config.recipes):
                     self.report.error_subjects[line] = list(recipes)
@@ -95,8 +121,20 @@ class Session:
             for baseline in dict.fromkeys(fork.baseline for fork in forks):
                 if steps := self._steps_to_save([fork for fork in forks if fork.baseline == baseline], trunks):
                     jobs[baseline] = ArmJob(request=baseline, trunk=trunks.new(), saved_steps=steps)
+            self._check_first_arms(jobs, trunks, doing)
             self._train(jobs.values(), doing)
             self._train([self._fork_job(each, trunks) for each in forks if each.baseline in self.arms], doing)
+
+    def _check_first_arms(self, jobs: dict[Request, ArmJob], trunks: Trunks, doing: str) -> None:
+        while baseline := self._first_arms.next_for(list(jobs)):
+            job = jobs.get(baseline) or ArmJob(request=baseline)
+            if uses_forks(self.config) and not job.trunk and not self.folder(baseline).is_dir():
+                # Its forks may be asked for later.
+                job = replace(job, trunk=trunks.new(), saved_steps=tuple(fork_steps(self.config)))
+            others = sorted(jobs.values(), key=lambda each: each.request.precision != BASELINE)
+            self._train([job, *(each for each in others if each.request != baseline)][: self._first_count], doing)
+            with self.noting_errors(BASELINE):
+                self._first_arms.check(self.arms.get(baseline))
 
     def _baseline_of(self, fork: Request) -> Arm | None:
         return self.arms.get(fork.baseline) or _kept_arm(self.folder(fork.baseline))
@@ -123,7 +161,7 @@ class Session:
 
     def _train(self, jobs: Iterable[ArmJob], doing: str) -> None:
         by_request = {job.request: job for job in jobs if job.request not in self._tried}
-        if not (new := {str(each): each for each in by_request}):
+        if self.stopped or not (new := {str(each): each for each in by_request}):
             return
         self._tried.update(new.values())
         self.expect(new.values())

@@ -38,7 +38,7 @@ def test_the_tutorial_leads_to_a_gated_commit(tmp_path):
     done = subprocess.run(["bash", "-e", "-c", script], cwd=clone, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.findall(r"exit code (\d)\n", done.stdout) == ["3", "3"]
-    assert done.stdout.count("Verdict: PASS") >= 3, "the flow, and the gate twice"
+    assert done.stdout.count("Verdict: PASS") >= 4, "init, the flow, and the gate twice"
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -26,6 +26,8 @@ SaveCase = Callable[..., str]
 ARM_SCHEMA = 1
 BASELINE = "bf16"
 LONG, LADDER, NO_WARMUP = "long", "ladder", "no-warmup"
+LONGER = "longer"
+"""The variant of a baseline that shows what more tokens would gain."""
 CONTROL = "control"
 """The variant of a candidate whose FP8 is made worse on purpose."""
 FORK = "fork-"

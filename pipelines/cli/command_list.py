@@ -16,9 +16,11 @@ GROUPS = (
         "daily",
         "Every day",
         {
+            "init": "write fp8gate.yaml for this repository, and try it on one short arm",
             "run": "judge FP8 against BF16: conformance, convergence, stability and throughput",
             "gate": "exit by the recorded verdict for a commit",
-            "ui": "open the recorded runs in MLflow",
+            "tune": "search for the fastest recipe and layers that pass, or say to stay in BF16",
+            "ui": "open MLflow on a table of the judged commits and recipes",
             "diff": "set two flows side by side: settings, gaps, speed and layer errors",
             "doctor": "list the recipes and backends that this machine can run, with the cure for the rest",
         },

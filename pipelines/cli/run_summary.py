@@ -7,12 +7,20 @@ from rich.table import Table
 from rich.text import Text
 
 from fp8gate.pipelines.runtime.terminal import COLOURS, console, plain, print_findings, print_verdict
-from fp8gate.validation.findings import Report
+from fp8gate.validation.findings import Report, Status
 from fp8gate.validation.gate.evidence import judged
+from fp8gate.validation.pairs import EVALUATIONS
 from fp8gate.validation.report.outcome import COLUMNS, EMULATED, SHORT_RUN, Outcome
 from fp8gate.validation.rules import serving
 
 ANY_WIDTH = 1000
+TUNE = "`fp8gate tune` searches for a recipe and layers that pass, and `run --no-evidence` tries settings by hand"
+
+
+def calls_for_tuning(report: Report) -> bool:
+    """Whether FP8 was computed correctly, and is too coarse for the model."""
+    failed = {each.check for each in report.findings if each.status is Status.FAIL}
+    return bool(failed) and failed <= {"signal", "saturation", "underflow", *EVALUATIONS}
 
 
 def print_summary(report: Report) -> None:
@@ -32,6 +40,8 @@ def print_summary(report: Report) -> None:
     print_verdict(report, f"({outcome.scope})" + f"\n{SHORT_RUN}" * outcome.trained)
     if (facts := outcome.facts).model:
         screen.print(plain(f"Judged {judged(facts.model, facts.folder, facts.config_file)}"))
+    if calls_for_tuning(report):
+        screen.print(TUNE)
     reused = sum(arm["reused"] for arm in outcome.facts.arms)
     arms = f"{len(outcome.facts.arms)} arms" + (f", {reused} reused" if reused else "")
     if jobs := outcome.facts.reused:

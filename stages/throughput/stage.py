@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from fp8gate.conf.schema import Config
 from fp8gate.stages.paired_training import first_seeds, pair_requests, train_pairs
 from fp8gate.stages.protocol import Job, Stage, Work, conforming
+from fp8gate.stages.throughput.equal_quality import judge_equal_quality
 from fp8gate.stages.throughput.from_arms import judge_arm_speed
 from fp8gate.validation.arms import Request
 from fp8gate.validation.findings import Finding
@@ -23,6 +24,10 @@ class Throughput(Stage):
         return pair_requests(config.recipes, first_seeds(config), config.train.steps)
 
     def judge(self, work: Work, earlier: Sequence[Finding]) -> list[Finding]:
+        speeds = self._time(work, earlier)
+        return speeds + (judge_equal_quality(work, earlier, speeds) if work.config.throughput.equal_quality else [])
+
+    def _time(self, work: Work, earlier: Sequence[Finding]) -> list[Finding]:
         config = work.config
         if not (recipes := conforming(config, earlier)):
             return []

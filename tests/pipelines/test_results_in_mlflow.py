@@ -47,7 +47,8 @@ class ProbedWorkers(MadeUpWorkers):
             ]
         return super().call(advance, function, config, *arguments)
 
-    def write_arm(self, config, request, folder):
+    def write_arm(self, config, job, folder):
+        request = job.request
         name, noise = request.precision, np.random.default_rng([request.seed, len(request.precision)])
         gap = {"bf16": 0, "rowwise": self.gap}.get(name, 0.12) + (name != "bf16") * noise.normal(0, 0.01)
         losses = (2 + 3 * 0.85 ** np.arange(request.steps + 1) + 0.01 * request.seed) * np.exp(gap / 100)

@@ -10,6 +10,7 @@ from fp8gate.validation.findings import Finding, Report, Status, Verdict, worst
 from fp8gate.validation.pairs import EVALUATIONS
 from fp8gate.validation.report.flow_facts import FlowFacts
 from fp8gate.validation.rules.change import CHANGE
+from fp8gate.validation.rules.net_speed import NET_SPEED
 from fp8gate.validation.stage_names import (
     CONFORMANCE,
     CONVERGENCE,
@@ -136,11 +137,13 @@ class Outcome:
 
     @property
     def news(self) -> list[Finding]:
-        """What did not simply pass and is not told by the table, worst first."""
+        """What did not simply pass or was asked for specially, and is not told by the table, worst first."""
         found = [
             each
             for each in self.report.findings
-            if each.status is not Status.PASS and each.check != "stage" and not each.details.get("emulated")
+            if (each.status is not Status.PASS or each.check == NET_SPEED)
+            and each.check != "stage"
+            and not each.details.get("emulated")
         ]
         return sorted(found, key=lambda each: -list(Status).index(each.status))
 

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fp8gate.conf.command import PLACEHOLDER, CommandConfig
+from fp8gate.kernels.recipes import BF16, GEMMS
 from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.validation.arms import Request
+from fp8gate.validation.attestation import Order
 
 
 def values_for(engine: CommandConfig, request: Request, warmup: int, output: Path) -> dict[str, str]:
@@ -22,6 +24,12 @@ def values_for(engine: CommandConfig, request: Request, warmup: int, output: Pat
         "checkpoint": engine.checkpoint or "",
         "python": sys.executable,
     }
+
+
+def choices_in(order: Order) -> dict[str, str]:
+    """What a candidate keeps in BF16. A baseline gets neither, since all candidates share it."""
+    gemms = [gemm for gemm in GEMMS if order.recipe and order.recipe[gemm] == BF16]
+    return {"exclude": ",".join(order.exclude if order.recipe else ()), "bf16_gemms": ",".join(gemms)}
 
 
 def forking_arguments(engine: CommandConfig, job: ArmJob, values: Mapping[str, str]) -> list[str]:

@@ -9,7 +9,13 @@ from pathlib import Path
 
 from fp8gate.conf.command import CommandConfig
 from fp8gate.conf.schema import Config
-from fp8gate.stages.training.engines.command.arguments import command_line, filled, forking_arguments, values_for
+from fp8gate.stages.training.engines.command.arguments import (
+    choices_in,
+    command_line,
+    filled,
+    forking_arguments,
+    values_for,
+)
 from fp8gate.stages.training.engines.command.curves import read_curves
 from fp8gate.stages.training.engines.command.run_program import ending_of, run_command
 from fp8gate.stages.training.engines.protocol import ArmJob
@@ -52,7 +58,7 @@ def run_trainer(
     """`output` is an empty folder. The command runs in the working directory."""
     write_order(output, order)
     request, warmup = job.request, job.request.fork + order.bf16_steps
-    values, console = values_for(engine, request, warmup, output), output / FOLDER / "console.log"
+    values, console = values_for(engine, request, warmup, output) | choices_in(order), output / FOLDER / "console.log"
     started, environment = time.perf_counter(), os.environ | {OUTPUT_VARIABLE: str(output)}
     arguments = command_line(engine, values, forking_arguments(engine, job, values))
     with scrubbed(console):

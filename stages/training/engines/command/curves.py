@@ -9,6 +9,7 @@ from fp8gate.validation.arms import BASELINE, GRADIENT_NORM, HELD_OUT_LOSS, HELD
 from fp8gate.validation.curve import Curve
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import Log, names, read_log
+from fp8gate.validation.rules.set_up import ONE_STEP_TOO_MANY
 
 GRADIENT_NORMS = ("grad norm", "gradient norm", "train grad norm", "train gradient norm")
 LEAST_LOGGED = 0.9
@@ -42,6 +43,7 @@ def read_curves(file: Path, engine: CommandConfig, request: Request) -> tuple[di
         least = {TRAIN_LOSS: LEAST_LOGGED * request.steps, GRADIENT_NORM: 0}.get(name, request.steps)
         if reached > request.steps:
             hint = "set engine.checkpoint_step" if engine.checkpoint else "does the trainer read {steps}?"
+            hint = ONE_STEP_TOO_MANY if reached == request.steps + 1 else hint
             raise CannotJudge(f"{curve.metric!r} goes on to step {curve.steps[-1]}, past step {last}; {hint}")
         if reached < least and not diverged:
             raise CannotJudge(f"the run is short: {curve.metric!r} ends at step {curve.steps[-1]} of {last}")

@@ -1,0 +1,1 @@
+"""`fp8gate tune`: the search for the fastest settings that pass."""

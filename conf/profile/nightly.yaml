@@ -16,6 +16,7 @@ train:
 parity:
   design: forks
   margin: 0.5
+  looks: [3, 5, 8, 16]
 
 probes:
   interval: 250

@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 MOST_PER_GPU = 4
 CONTEXT_BYTES = 2**30
 """What CUDA and its libraries hold in each process."""
-WEIGHT_COPIES = 10
-"""That the invariants of the conformance stage hold."""
 STEP_COPIES = 3
 """A worker may hold a recorded step's memory, a probed step's, and the probes' own."""
 USABLE_SHARE = 0.6
@@ -28,15 +26,14 @@ def count_gpu_workers(advance: Advance, config: Config) -> int:
     torch.cuda.reset_peak_memory_stats()
     with engine.trainer(config, seed=0, backend=None) as trainer:
         trainer.step()
-        weights = sum(each.nbytes for each in trainer.model.parameters())
     del trainer
     step = torch.cuda.max_memory_allocated()
     torch.cuda.empty_cache()
     gpus = torch.cuda.device_count()
-    return gpus * fitting(torch.cuda.mem_get_info()[0], step, weights, usable_cores() // gpus)
+    return gpus * fitting(torch.cuda.mem_get_info()[0], step, usable_cores() // gpus)
 
 
-def fitting(free_bytes: int, step_bytes: int, weight_bytes: int, cores: int) -> int:
+def fitting(free_bytes: int, step_bytes: int, cores: int) -> int:
     """`cores` are those for one GPU. One of them is left to the flow."""
-    needed = CONTEXT_BYTES + STEP_COPIES * step_bytes + WEIGHT_COPIES * weight_bytes
+    needed = CONTEXT_BYTES + STEP_COPIES * step_bytes
     return max(1, min(MOST_PER_GPU, cores - 1, int(USABLE_SHARE * free_bytes / needed)))

@@ -5,6 +5,7 @@ show what runs in all the others.
 """
 
 import functools
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -73,6 +74,8 @@ class ReplayingTrainer(Trainer):
 
     def _record(self, batches: list[Tensor]) -> _Recording:
         """Nothing runs yet."""
+        # An autograd node that a probe left in a reference cycle would hold on to the default stream.
+        gc.collect()
         graph = torch.cuda.CUDAGraph()
         self.model.zero_grad()
         with torch.cuda.graph(graph, stream=_side_stream()):

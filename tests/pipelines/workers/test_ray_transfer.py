@@ -4,9 +4,14 @@ import pickle
 
 import pytest
 
+from fp8gate.pipelines.jobs.arm import train
+from fp8gate.pipelines.jobs.engine import survey
+from fp8gate.pipelines.reuse.trunks import Trunks
 from fp8gate.pipelines.settings import load_config
 from fp8gate.pipelines.workers import ray_transfer
 from fp8gate.pipelines.workers.local import Relay, WorkerLost, deliver, share_gpus, without_relays
+from fp8gate.stages.training.engines.protocol import ArmJob
+from fp8gate.validation.arms import Request, fork_at, read_arm
 from fp8gate.validation.errors import CannotJudge
 
 JOBS = """
@@ -92,3 +97,25 @@ def test_each_worker_gets_the_gpus_of_one_arm(gpus, each, workers, expected):
 def test_settings_that_cannot_work_are_refused(overrides, message):
     with pytest.raises(CannotJudge, match=message):
         load_config(overrides)
+
+
+@pytest.mark.slow
+def test_a_baselines_state_comes_home_and_goes_out_again_with_its_fork(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FP8GATE_HOME", str(home := tmp_path / "home"))
+    small = ["device=cpu", "model.layers=1", "train.steps=6", "train.batch_size=2", "train.evaluation_batches=1"]
+    config = load_config([*small, "recipes=[delayed]"])
+    setup, losses = survey(None, config), []
+    with Trunks(home) as trunks:
+
+        def on_a_node(job):
+            arguments = (config, setup, job, folder := home / "arms" / str(len(losses)))
+            packed = ray_transfer.pack(train, arguments, {}, home, home / "log", str(tmp_path / "node"))
+            ray_transfer.unpack(ray_transfer.run(pickle.loads(packed), lambda message: None), home, home / "log")
+            losses.append(read_arm(folder).final("held_out/loss"))
+            return read_arm(folder)
+
+        baseline = on_a_node(ArmJob(request=Request("bf16", 0, 6), trunk=trunks.new(), saved_steps=(2, 3)))
+        on_a_node(ArmJob(request=Request("bf16", 0, 6, fork_at(3)), trunk=trunks.of(baseline, {2, 3}) / "3"))
+    assert losses[0] == losses[1]
+    assert not list((tmp_path / "node").rglob("*.pt"))

@@ -1,11 +1,13 @@
 """A fork must be the very run that a longer BF16 warm-up would have given."""
 
+import gc
 from dataclasses import replace
 
 import pytest
 import torch
 
 from fp8gate.pipelines.settings import load_config
+from fp8gate.stages.training.arm import Probes
 from fp8gate.stages.training.engines.protocol import ArmJob, open_engine
 from fp8gate.validation.arms import Request, fork_at
 from fp8gate.validation.errors import CannotJudge
@@ -63,6 +65,24 @@ def test_a_damaged_state_is_an_error_and_no_whole_run(tmp_path):
         train(engine, "delayed", fork_at(FORK), trunk=tmp_path / str(FORK))
 
 
+def test_a_probed_step_leaves_no_autograd_node_alive():
+    """One that lived on would keep the default stream, and then no CUDA graph could be recorded."""
+    engine = open_engine(load_config([*SMALL, "train.bf16_warmup=0"]))
+    with engine.trainer(engine.config, seed=0, backend=engine.backends["delayed"]) as trainer:
+
+        def accumulators():
+            return [torch.autograd.graph.get_gradient_edge(each).node for each in trainer.model.parameters()]
+
+        probes, marked = Probes(trainer), accumulators()
+        for index in range(len(marked)):
+            marked[index].metadata["marked"] = True
+        probes.step(lambda step, metrics: None)
+        assert all("marked" in each.metadata for each in accumulators())
+        del marked
+        gc.collect()
+        assert not any("marked" in each.metadata for each in accumulators())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "recipe"),
@@ -78,8 +98,12 @@ def test_steps_that_are_replayed_as_a_graph_change_no_bit(backend, recipe):
     weights = []
     for replaying in (False, True):
         with engine.trainer(engine.config, seed=0, backend=engine.backends[recipe]) as trainer:
+            probes = Probes(trainer)
             for step in range(20):
-                trainer.unwatched_step() if replaying and step != 12 else trainer.step()
+                if step in (5, 12):
+                    probes.step(lambda step, metrics: None)
+                else:
+                    trainer.unwatched_step() if replaying else trainer.step()
                 if step == 15:
                     trainer.evaluate()
             assert (trainer._recording is not None) == replaying

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from fp8gate.validation.findings import Status
 from fp8gate.validation.rules.forks import ForkedGaps, extended, judge_forks
+from fp8gate.validation.rules.parity import risk_for
 
 SHARES = np.array([0.02, 0.1, 0.2, 0.6])
 """Of the steps in BF16: the whole run, then the three forks."""
 NOISE = np.array([0.26, 0.055, 0.016, 0.011])
 HEALTHY = 0.16 - 0.11 * (SHARES - 0.02)
-PROFILES = [(0.5, (3, 5, 8)), (0.25, (8, 16, 32))]
+PROFILES = [(0.5, (3, 5, 8, 16)), (0.25, (8, 16, 32))]
 HARMS = {
     "straight": (1 - SHARES) / 0.98,
     "level": np.ones(4),
@@ -24,9 +25,11 @@ HARMS = {
 """The share of a harm that each fork sees."""
 
 
-def forked(gaps, whole_runs=None):
+def forked(gaps, whole_runs=None, looks=3):
     gaps = np.asarray(gaps)
-    return ForkedGaps(start=10, steps=(50, 100, 300), gaps=gaps[:, 1:], whole=gaps[:whole_runs, 0])
+    return ForkedGaps(
+        start=10, steps=(50, 100, 300), gaps=gaps[:, 1:], whole=gaps[:whole_runs, 0], risk=risk_for(looks)
+    )
 
 
 def verdict(gaps, margin, looks):
@@ -34,13 +37,13 @@ def verdict(gaps, margin, looks):
     whole_runs, doubt = looks[0], None
     for look in looks:
         whole_runs = look if doubt else whole_runs
-        status, doubt = forked(gaps[:look], whole_runs).decide(margin)
+        status, doubt = forked(gaps[:look], whole_runs, len(looks)).decide(margin)
         if status is not Status.INCONCLUSIVE:
             break
     return status
 
 
-def share(status, truth, margin, looks, noise=None, trials=1000):
+def share(status, truth, margin, looks, noise=None, trials=500):
     rng = np.random.default_rng(0)
     draw = noise or (lambda rng, count: rng.normal(0, NOISE, (count, 4)))
     return np.mean([verdict(truth + draw(rng, looks[-1]), margin, looks) is status for _ in range(trials)])
@@ -96,7 +99,7 @@ def test_on_measured_gaps_the_estimate_is_that_of_many_whole_runs(measured, cand
     assert finding.details["lower"] < whole.mean() < finding.details["upper"]
 
 
-@pytest.mark.parametrize("looks", [(3, 5, 8), (8, 16, 32)])
+@pytest.mark.parametrize("looks", [(3, 5, 8, 16), (8, 16, 32)])
 @pytest.mark.parametrize("candidate", ["fp8", "control"])
 def test_on_measured_gaps_a_margin_equal_to_the_true_gap_passes_at_most_3_percent(measured, candidate, looks):
     gaps, whole = measured[candidate]

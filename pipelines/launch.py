@@ -44,8 +44,9 @@ def launch(arguments: Arguments, call_flow: Callable[[dict[str, Any]], object]) 
                 raise CannotJudge(f"Prefect's server failed ({cause}); run again: finished work is kept") from error
             if preparation.report is None:
                 raise
-        with suppress(Exception):
-            await_records(preparation.last_task)
+        finally:
+            with suppress(Exception):
+                await_records(preparation.last_task if preparation.report else None)
         assert preparation.report
         return preparation.report
 

@@ -3,11 +3,12 @@
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import time
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from uuid import UUID
 
@@ -112,6 +113,8 @@ def _profile_with_a_server() -> str | None:
 def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -> None:
     """A temporary server has no `origin`."""
     detach(log)
+    # A flow that is told to stop still has its last states to send. It then ends this process itself.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.environ.update(PREFECT_SERVER_UI_ENABLED=str(bool(origin)), PREFECT_SERVER_LOGGING_LEVEL="ERROR")
     # By default any web page in the user's browser could call the API.
     os.environ.setdefault("PREFECT_SERVER_CORS_ALLOWED_ORIGINS", origin or "")
@@ -127,6 +130,7 @@ def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -
         server = uvicorn.Server(
             uvicorn.Config(create_app(ephemeral=not origin, final=True), log_level="error", lifespan="on")
         )
+        vars(server)["capture_signals"] = nullcontext
         with first_start(home / "prefect" / "prefect.db"):
             serving = asyncio.create_task(server.serve([listener]))
             while not (server.started or serving.done()):

@@ -122,13 +122,15 @@ def test_a_conformance_failure_stops_that_recipes_costly_stages(passed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_flow_leaves_no_process_and_no_evidence(new_project, stop):
+@pytest.mark.parametrize(
+    ("send", "stop"), [(os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM), (os.kill, signal.SIGKILL)]
+)
+def test_a_stopped_flow_leaves_no_process_and_no_evidence(new_project, send, stop):
     project = new_project()
     project.commit(QUICK)
     process = project.start("train.steps=100000", "stages=[convergence]")
     assert any(line.startswith("training") for line in process.stderr)
-    process.send_signal(stop)
+    send(process.pid, stop)
     try:
         _, err = process.communicate(timeout=120)
     finally:

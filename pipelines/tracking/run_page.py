@@ -37,6 +37,6 @@ def description(outcome: Outcome, ending: str = "") -> str:
 def _data_name(outcome: Outcome) -> str:
     """Another trainer's data is known only if `engine.inputs` names it."""
     engine, data = (outcome.facts.config.get(key, {}) for key in ("engine", "data"))
-    if engine.get("kind") == "command":
+    if "inputs" in engine:
         return ", ".join(engine["inputs"])
     return str(data.get("path") or data.get("call", {}).get("_target_") or "Python's standard library")

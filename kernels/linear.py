@@ -46,6 +46,7 @@ class Linear(SharedLinear):
         super().__init__(master)
         self.kernels = kernels
         self.delayed = scales(kernels.recipe, master.weight.device) if kernels.recipe.history else None
+        self._last_scales: dict[str, Tensor] = {}
         self.exceptions = None if kernels.recipe.uniform else _Exceptions(kernels)
 
     @property
@@ -61,11 +62,15 @@ class Linear(SharedLinear):
         if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
             y = _Fp8Gemms.apply(rows, self.weight, self, scales)
         else:
+            # A frozen layer has no backward pass in which to advance. So it does so now, unless it is recomputed.
+            advances = self.delayed is not None and self.training and torch.is_grad_enabled()
+            if advances and not torch.compiler.is_compiling():
+                advances = torch._C._current_graph_task_id() == -1
+                scales = self._last_scales = scales if advances else self._last_scales or scales
             cast_rows = self.gemms.quantise(rows, "input", scales.get("input"))
             cast_weight = self.gemms.quantise(self.weight, "weight", scales.get("weight"))
             y = self.gemms.multiply(cast_rows, cast_weight, "fprop").to(x.dtype)
-            if self.delayed is not None and self.training and torch.is_grad_enabled():
-                # A frozen layer has no backward pass in which to advance.
+            if self.delayed is not None and advances:
                 seen = [amax_of(cast_rows, rows), amax_of(cast_weight, self.weight), self.delayed.scale.new_zeros(())]
                 self.delayed.push(torch.stack(seen))
         y = y.view(*x.shape[:-1], self.out_features)

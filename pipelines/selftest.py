@@ -1,7 +1,7 @@
 """Injecting each fault in turn, beside healthy controls, and reporting what the checks made of them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,8 @@ from fp8gate.pipelines.runtime.progress import Meter
 from fp8gate.pipelines.settings import load_config
 from fp8gate.pipelines.workers.local import Advance, Workers, default_count
 from fp8gate.stages.tools.faults.catalogue import FAULTS, Check, Fault
-from fp8gate.stages.tools.faults.trial import Trial, run_check, run_trial
+from fp8gate.stages.tools.faults.trial import Trial, run_check, run_model_trial, run_trial
+from fp8gate.stages.tools.faults.workloads import HEALTHY, OPTIMISERS, OWN_LAYERS, with_workload
 from fp8gate.stages.training.environment import choose_device
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
@@ -33,11 +34,15 @@ class Case:
     """In the place of the usual trial."""
     twin_of: str = ""
     """The fault whose set-up this control shares."""
+    workload: str = ""
+    optimiser: str = ""
+    accumulation: int = 1
 
     def __str__(self) -> str:
         if self.fault:
             return self.fault.name
-        return f"healthy {self.recipe} {self.flavour} seed {self.seed}" + (f", as {self.twin_of}" * bool(self.twin_of))
+        words = ("healthy", self.workload, self.optimiser, self.recipe, self.flavour, f"seed {self.seed}")
+        return " ".join(filter(None, words)) + (f", as {self.twin_of}" * bool(self.twin_of))
 
 
 def selftest(names: Sequence[str] | None, controls: int | None, *, backend: str, device: str, seed: int) -> Report:
@@ -48,26 +53,34 @@ def selftest(names: Sequence[str] | None, controls: int | None, *, backend: str,
     runnable = _runnable(backend, hardware.type)
     cases, skipped = [], []
     for fault in FAULTS.values() if names is None else (FAULTS[name] for name in names):
-        fits = backend == "emulated" or fault.fits_any_backend
+        fits = backend == "emulated" or (fault.fits_any_backend and fault.workload not in OWN_LAYERS)
         if fits and (fault.recipe, fault.flavour) in runnable:
-            cases.append(Case(fault.recipe, fault.flavour, seed, fault, fault.model, fault.check))
+            case = Case(fault.recipe, fault.flavour, seed, fault, fault.model, fault.check)
+            cases.append(replace(case, workload=fault.workload, accumulation=fault.accumulation))
         else:
             message = f"cannot be injected into backend {backend}"
             skipped.append(
                 Finding("selftest", "fault", fault.name, Status.SKIPPED, message, required=names is not None)
             )
     cases += _twins(cases) if controls != 0 else []
-    healthy = (Case(*each, seed + turn) for turn in itertools.count() for each in runnable)
-    cases += itertools.islice(healthy, len(runnable) if controls is None else controls)
+    healthy = itertools.chain((Case(*each, seed) for each in runnable), _varied(runnable, seed))
+    cases += itertools.islice(healthy, len(runnable) + len(HEALTHY) if controls is None else controls)
     report = _run(cases, [f"backend={backend}", f"device={hardware.type}"], default_count(hardware.type))
     return Report(report.findings + skipped, report.errors)
 
 
+def _varied(runnable: Sequence[tuple[str, str]], seed: int) -> Iterator[Case]:
+    """Models, optimisers and recipes in turn. Their counts share no factor, so the combinations keep changing."""
+    turns = zip(*map(itertools.cycle, (runnable, HEALTHY, OPTIMISERS, (1, 1, 2))), strict=True)
+    for index, ((recipe, flavour), workload, optimiser, parts) in enumerate(turns):
+        yield Case(recipe, flavour, seed + index, workload=workload, optimiser=optimiser, accumulation=parts)
+
+
 def _twins(cases: Sequence[Case]) -> list[Case]:
-    """A control for each set-up with experts or ranks, where a check that always failed would pass for a catch."""
+    """A control for each unusual set-up, where a check that always failed would pass for a catch."""
     twins: dict[object, Case] = {}
     for case in cases:
-        if (fault := case.fault) and (fault.control or fault.model != Case.model):
+        if (fault := case.fault) and (fault.control or fault.model != Case.model or fault.workload in OWN_LAYERS):
             twin = replace(case, fault=None, check=fault.control)
             twins.setdefault(twin, replace(twin, twin_of=fault.name))
     return list(twins.values())
@@ -95,7 +108,8 @@ def _run(cases: Sequence[Case], overrides: list[str], count: int) -> Report:
 
         def attempt(case: Case) -> Trial:
             own = f"recipes=[{case.recipe}]", f"flavour={case.flavour}", f"model={case.model}"
-            config = load_config([*SHORT_RUN, *overrides, *own])
+            config = load_config([*SHORT_RUN, *overrides, *own, f"train.accumulation={case.accumulation}"])
+            config = with_workload(config, case.workload, case.optimiser)
             return workers.call(meter.advance, _trial, config, case)
 
         for case, future in [(case, threads.submit(attempt, case)) for case in cases]:
@@ -107,27 +121,33 @@ def _run(cases: Sequence[Case], overrides: list[str], count: int) -> Report:
 
 
 def _trial(advance: Advance, config: Config, case: Case) -> Trial:
-    trial = run_check(config, case.check, case.seed) if case.check else run_trial(config, case.fault, case.seed)
+    if case.check:
+        trial = run_check(config, case.check, case.seed)
+    else:
+        trial = run_model_trial(config, case.seed) if case.optimiser else run_trial(config, case.fault, case.seed)
     advance(1)
     return trial
 
 
 def _judge(case: Case, trial: Trial) -> Finding:
     """Only a failed check catches a fault, but anything short of a pass is a false alarm."""
-    alarm = trial.alarm
+    alarm, attached = trial.alarm, trial.attach_alarm
+    is_caught = [bool(each and case.fault and each.status is case.fault.caught_as) for each in (alarm, attached)]
     details = {
         "kind": case.fault.kind if case.fault else None,
         "recipe": case.recipe,
         "caught_by": f"{alarm.stage}/{alarm.check}" if alarm else None,
+        "under_attach": None if trial.attached is None else attached.check if attached and is_caught[1] else "",
         "step": alarm.details.get("step") if alarm else None,
         "seconds": trial.seconds,
         "decibel_rule": trial.decibel_rule,
         "loss_rule": trial.loss_rule,
     }
     if case.fault:
-        good = alarm is not None and alarm.status is Status.FAIL
-        message = alarm.message if alarm and good else "missed: no check failed"
+        good = is_caught[0] and (is_caught[1] or trial.attached is None or not case.fault.shows_in_a_run)
+        message = alarm.message if alarm and good else f"missed{' under attach' * is_caught[0]}: no check failed"
     else:
-        good, message = alarm is None, f"false alarm: {alarm.message}" if alarm else "no alarm"
+        alarm = alarm or attached
+        good, message = alarm is None, f"false alarm in {alarm.stage}: {alarm.message}" if alarm else "no alarm"
     check = "fault" if case.fault else "control"
     return Finding("selftest", check, str(case), Status.PASS if good else Status.FAIL, message, details=details)

@@ -47,9 +47,9 @@ class Own(Backend):
             master.register_forward_hook(self._follow)
         return master
 
-    def build(self, cls: Callable[..., nn.Module], inputs: int, outputs: int) -> nn.Module:
+    def build(self, cls: Callable[..., nn.Module], inputs: int, outputs: int, bias: bool = False) -> nn.Module:
         """A lone layer, switched to the recipe."""
-        layer = cls(inputs, outputs, bias=False).to(self.device)
+        layer = cls(inputs, outputs, bias=bias).to(self.device)
         self.layers.switch(layer, self.recipe)
         return layer
 

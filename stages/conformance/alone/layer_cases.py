@@ -25,6 +25,8 @@ LONG_K = 4096
 """On positive data, Hopper's narrow sum loses 7% by here, and one promoted every 128 products under 0.1%."""
 ROUNDS = 75
 """Of two steps each. A fault in one call of twenty escapes 150 calls once in 2,000 checks."""
+OVERFLOWING_AMAX = 2.0**-122
+"""448 divided by this is beyond FP32. An infinite scale turns each zero into NaN."""
 QUICK_EXPIRY, THOROUGH_EXPIRY = 64, 2048
 """Steps: the longest amax history that is run until an old amax leaves it."""
 
@@ -153,6 +155,15 @@ def life_cases(subject: LayerSubject, seed: int, thorough: bool, any_shape: bool
             after = replace(clean, note=f"the one after {value}")
             script = (*_primed(clean, recipe)[:-1], clean.holding(tensors), after)
             yield LayerCase(f"{value} in the {role}", script, check="non-finite", need="extra")
+
+    yield LayerCase("a bias", _primed(step(1, action="biased"), recipe), check="bias", need="optional")
+    for index, role in enumerate(ROLES):
+        plain = step(1, action="extreme", tokens=small, width=small)
+        tensors = [each.clone() for each in plain.tensors]
+        tensors[index] = with_amax(tensors[index], OVERFLOWING_AMAX)
+        tensors[index][::2, ::3] = 0
+        script = _primed(plain.holding(tensors), recipe)
+        yield LayerCase(f"the {role} near the least float", script, check="non-finite", need="extra")
 
     # Weights and magnitudes alternate, so a cache or a scale that goes stale only after many steps shows too.
     wide = round_up(2 * TILE if thorough else TILE, subject.multiple)

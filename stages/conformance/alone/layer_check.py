@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8gate.kernels.blocks import amax
-from fp8gate.kernels.bounds import measure
+from fp8gate.kernels.bounds import BF16_ROUNDING, measure
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.kernels.recipes import ROLES
 from fp8gate.stages.conformance import definition
@@ -17,6 +17,7 @@ from fp8gate.stages.conformance.alone.layer_runner import Pass, drive
 from fp8gate.stages.conformance.alone.layer_script import ACTIONS, History, LayerCase, Scales, Step
 from fp8gate.stages.conformance.alone.subjects import LayerSubject, Subject
 from fp8gate.stages.conformance.case_results import Outcome, failure, of_agreement
+from fp8gate.stages.training.probes.taps.linear_tap import wrong_bias_gradient
 from fp8gate.validation.findings import Status
 
 CLAIMS = {
@@ -25,9 +26,11 @@ CLAIMS = {
     "wgrad": "wgrad is within its bound, element by element",
     "life": "The layer conforms across updates, evaluation, recompute, accumulation and resume",
     "repeats": "Every repeated call conforms",
-    "non-finite": "NaN and infinity stay visible",
+    "bias": "A bias is added to the output, and gets the sum of the output's gradient",
+    "non-finite": "NaN and infinity stay visible, and none arises from finite values",
     "inputs": "Inputs are left unchanged",
 }
+LEAST = torch.finfo(torch.float32).tiny
 OPERANDS = {
     "fprop": (("input", False), ("weight", False)),
     "dgrad": (("gradient", False), ("weight", True)),
@@ -93,6 +96,14 @@ def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: 
         elif not (a.numel() and b.numel()):
             stale = Outcome(check, case.name, Status.FAIL, f"{title}: not zero, though there was nothing to sum")
             outcomes.append(stale if result.count_nonzero() else Outcome(check, case.name))
+        elif run.step.action == "extreme":
+            # Hardware may flush such values to zero, so no more is asked than that nothing is made up.
+            sound = (result.detach().cpu().double().abs() <= 2 * a.double().abs() @ b.double().abs().T + LEAST).all()
+            wrong = Outcome(check, case.name, Status.FAIL, f"{title}: not finite, or too large; cap the scale")
+            outcomes.append(Outcome(check, case.name) if sound else wrong)
+        elif run.step.action == "biased" and gemm == "fprop":
+            left, right = (operand(gemm, *each) for each in OPERANDS[gemm])
+            outcomes.append(_judge_bias(subject, run, left, right, Outcome(check, case.name), where))
         elif finite:
             left, right = (operand(gemm, *each) for each in OPERANDS[gemm])
             agreement = measure(result, left, right, subject.accumulations[gemm])
@@ -100,6 +111,28 @@ def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: 
         else:
             outcomes.append(_judge_non_finite(result.cpu(), a, b, Outcome(check, case.name), title))
     return outcomes
+
+
+def _judge_bias(subject: Subject, run: Pass, x: Quantised, weight: Quantised, passed: Outcome, where: str) -> Outcome:
+    y, bias, sums = run.results["fprop"].cpu().double(), run.step.bias, subject.accumulations["fprop"]
+    gradient = run.layer.get_parameter("bias").grad
+    # The bias and the sum are each rounded once more.
+    agreement = measure(y - bias, x, weight, sums, BF16_ROUNDING * (y.abs() + bias.abs()))
+    if not agreement.ok and gradient is None and measure(y, x, weight, sums).ok:
+        return replace(passed, status=Status.WARN, message="The layer ignores its bias: build it only without one")
+    if not agreement.ok:
+        return of_agreement(passed.check, passed.case, agreement, f"fprop {where}")
+    dy = run.step.dy
+    # A layer may sum the gradient before its cast, or after either of its casts.
+    casts = (
+        definition.operand(dy, subject.recipe, "dgrad", "gradient", None),
+        definition.operand(dy.T, subject.recipe, "wgrad", "gradient", None).transposed(),
+    )
+    summed = (dy, *(cast.dequantise() for cast in casts))
+    problems = (
+        ["gets no gradient"] if gradient is None else [wrong_bias_gradient(gradient.cpu(), each) for each in summed]
+    )
+    return replace(passed, status=Status.FAIL, message=f"The bias {where} {problems[0]}") if all(problems) else passed
 
 
 def _judge_non_finite(result: Tensor, a: Tensor, b: Tensor, passed: Outcome, title: str) -> Outcome:

@@ -45,7 +45,7 @@ def own_random_state(device: torch.device) -> Iterator[None]:
 
 def drive(subject: LayerSubject, case: LayerCase) -> Iterator[Pass]:
     _, inputs, outputs = case.steps[0].shape
-    layer, loaded = subject.build(inputs, outputs), None
+    layer, loaded = subject.build(inputs, outputs) if not case.is_biased else _with_bias(subject, case.steps[-1]), None
     waiting: list[Pass] = []
     script = (step for _ in range(case.rounds) for step in case.steps for _ in range(step.times))
     for number, step in enumerate(script, start=1):
@@ -59,12 +59,23 @@ def drive(subject: LayerSubject, case: LayerCase) -> Iterator[Pass]:
                 (weight.data if step.action == "write_data" else weight).copy_(step.weight)
             loaded = step.weight
         weight.grad = None
+        if case.is_biased:
+            layer.get_parameter("bias").grad = None
         waiting.append(_forward(subject, layer, number, step, case.layout))
         if step.action != "overlap":
             for each in waiting:
                 _backward(each)
             yield from waiting
             waiting = []
+
+
+def _with_bias(subject: LayerSubject, step: Step) -> nn.Module:
+    layer = subject.build(*step.shape[1:], bias=True)
+    if not (isinstance(bias := getattr(layer, "bias", None), Tensor) and bias.shape == step.bias.shape):
+        raise NotImplementedError("the layer has no bias[out_features]")
+    with torch.no_grad():
+        bias.copy_(step.bias)
+    return layer
 
 
 def _forward(subject: LayerSubject, layer: nn.Module, number: int, step: Step, layout: str) -> Pass:

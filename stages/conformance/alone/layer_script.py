@@ -22,6 +22,8 @@ ACTIONS = {
     "recompute": "with the forward pass recomputed",
     "overlap": "with the next forward pass run before its backward pass",
     "accumulate": "adding to the gradient of the step before",
+    "biased": "with a bias",
+    "extreme": "where the scale would overflow FP32",
     "write_data": "after the weights were changed through `.data`",
 }
 """How a step is run, and how a message says so. `overlap` is followed by `accumulate`."""
@@ -53,6 +55,12 @@ class Step:
         """Tokens, inputs, outputs."""
         return self.x.shape[0], self.x.shape[1], self.weight.shape[0]
 
+    @property
+    def bias(self) -> Tensor:
+        """For a step that has one: about as large as the outputs, and of BF16 values."""
+        size = self.x.square().mean().sqrt() * self.weight.norm(dim=1)
+        return (size * torch.arange(1, len(size) + 1).sin() * 2).bfloat16().float()
+
     def holding(self, tensors: Iterable[Tensor]) -> "Step":
         x, weight, dy = tensors
         return replace(self, x=x, weight=weight, dy=dy)
@@ -70,6 +78,10 @@ class LayerCase:
     layout: str = "contiguous"
     rounds: int = 1
     """How often the steps are run through."""
+
+    @property
+    def is_biased(self) -> bool:
+        return self.steps[-1].action == "biased"
 
 
 class History:

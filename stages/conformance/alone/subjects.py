@@ -40,8 +40,8 @@ def _recompute(layer: nn.Module, x: Tensor) -> Any:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LayerSubject(Subject):
-    build: Callable[[int, int], nn.Module]
-    """From inputs and outputs to a new layer on the device."""
+    build: Callable[..., nn.Module]
+    """From inputs, outputs and perhaps `bias=True` to a new layer on the device."""
     built_in: bool = False
     autocast: Callable[[], AbstractContextManager[object]] = nullcontext
     evaluating: Callable[[Iterable[nn.Module]], AbstractContextManager[object]] = nullcontext
@@ -56,7 +56,9 @@ def layer_of_backend(backend: Backend) -> LayerSubject:
         device=backend.device,
         accumulations={gemm: backend.accumulation(gemm) for gemm in GEMMS},
         multiple=backend.multiple,
-        build=lambda inputs, outputs: backend.linear(nn.Linear(inputs, outputs, bias=False, device=backend.device)),
+        build=lambda inputs, outputs, bias=False: backend.linear(
+            nn.Linear(inputs, outputs, bias, device=backend.device)
+        ),
         built_in=True,
         autocast=backend.autocast,
         evaluating=backend.evaluating,
@@ -66,8 +68,8 @@ def layer_of_backend(backend: Backend) -> LayerSubject:
 
 
 def layer_of_class(cls: Callable[..., Any], declared: Subject) -> LayerSubject:
-    def build(inputs: int, outputs: int) -> nn.Module:
-        layer = cls(inputs, outputs, bias=False)
+    def build(inputs: int, outputs: int, bias: bool = False) -> nn.Module:
+        layer = cls(inputs, outputs, bias=bias)
         weight = getattr(layer, "weight", None)
         if not (isinstance(layer, nn.Module) and isinstance(weight, Tensor) and weight.shape == (outputs, inputs)):
             raise TypeError(f"{declared.target} must build a torch module with a weight[out_features, in_features]")

@@ -75,3 +75,9 @@ class KeepsSignOfZero(_InTwoSteps):
 class ForwardInE5m2(Emulated):
     def quantise(self, x: Tensor, role: str, scale: Tensor | None = None) -> Quantised:
         return quantise(x, replace(self.recipe, forward_format="e5m2"), role, scale)
+
+
+class LetsScaleOverflow(_InTwoSteps):
+    def scale(self, amax: Tensor, role: str, target: Format) -> Tensor:
+        healthy = super().scale(amax, role, target)
+        return torch.where(healthy == torch.finfo(torch.float32).max, torch.inf, healthy)

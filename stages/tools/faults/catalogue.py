@@ -8,9 +8,19 @@ from fp8gate.conf.schema import Config
 from fp8gate.kernels.attention.emulated import EmulatedAttention
 from fp8gate.kernels.backends import Backend
 from fp8gate.kernels.expert_parallel import ShardedExperts
-from fp8gate.stages.tools.faults import amax_group, attention, casts, experts, gemms, layers, training
+from fp8gate.stages.tools.faults import (
+    amax_group,
+    attention,
+    casts,
+    experts,
+    gemms,
+    gradient_exchange,
+    layers,
+    step,
+    training,
+)
 from fp8gate.stages.training.trainer import Trainer
-from fp8gate.validation.findings import Finding
+from fp8gate.validation.findings import Finding, Status
 
 Check = Callable[[Config, int], list[Finding]]
 """Of a config that names one recipe, and a seed."""
@@ -31,6 +41,12 @@ class Fault:
     """For a fault without a `part`: checks it on CPU ranks or alone, in the place of the usual trial."""
     control: Check | None = None
     """The same without the fault."""
+    workload: str = ""
+    """One of `workloads.MODELS`, in the place of the built-in model."""
+    accumulation: int = 1
+    shows_in_a_run: bool = True
+    """Whether `attach` must catch it. The others need test data or a second run, which only conformance has."""
+    caught_as: Status = Status.FAIL
 
     @property
     def fits_any_backend(self) -> bool:
@@ -88,10 +104,32 @@ FAULTS = {
         Fault(28, "baseline-in-fp8", "tensorwise", training.BaselineInFp8, in_baseline=True),
         Fault(28, "baseline-in-fp16", "tensorwise", training.BaselineInFp16, in_baseline=True),
         Fault(29, "backend-hidden", "tensorwise", layers.Hidden),
+        Fault(30, "nan-between-probes", "tensorwise", step.OneNanBetweenProbes),
+        Fault(31, "second-micro-batch-stale", "tensorwise", step.SecondMicroBatchReadsNothing, accumulation=2),
+        Fault(32, "bias-gradient-cut", "tensorwise", step.CutsBiasGradient, workload="mlp"),
+        Fault(32, "input-gradient-cut", "tensorwise", step.CutsInputGradient),
+        Fault(32, "norm-gradient-doubled", "tensorwise", step.DoublesNormGradient),
+        Fault(32, "activation-derivative-wrong", "tensorwise", step.DropsADerivativeTerm),
+        Fault(33, "micro-batch-lost", "tensorwise", step.KeepsOneMicroBatch, accumulation=4),
+        Fault(33, "embedding-gradient-halved", "tensorwise", step.HalvesEmbeddingGradient),
+        Fault(33, "fused-main-grad-overwritten", "tensorwise", step.OverwritesMainGrad, workload="own", accumulation=2),
+        Fault(
+            34,
+            "fp8-sum-saturates",
+            "tensorwise",
+            None,
+            check=gradient_exchange.faulty,
+            control=gradient_exchange.healthy,
+        ),
+        Fault(35, "second-moment-underflows", "tensorwise", step.SecondMomentInE4m3),
+        Fault(36, "compiled-wgrad-loses-rows", "tensorwise", step.SpoilsCompiledWgrad, workload="compiled"),
+        Fault(37, "saved-input-overwritten", "tensorwise", step.SavesInputOnTheModule, workload="own"),
+        Fault(38, "attention-in-fp8", "tensorwise", step.CastsProbabilities, caught_as=Status.INCONCLUSIVE),
         _in_attention("attention-loses-mass", attention.LosesMass),
         _in_attention("attention-dq-not-descaled", attention.ForgetsDescale),
         _in_attention("attention-dk-not-descaled", attention.ForgetsKeysDescale),
         _in_attention("attention-dv-not-descaled", attention.ForgetsValuesDescale),
         _in_attention("attention-sees-next-key", attention.ShowsNextKey),
+        Fault(39, "scale-overflows", "tensorwise", casts.LetsScaleOverflow),
     )
 }

@@ -13,6 +13,8 @@ from fp8gate.conf.schema import Config
 from fp8gate.kernels.backends import Backend
 from fp8gate.kernels.recipes import Recipe
 from fp8gate.stages.conformance.checks import check_conformance
+from fp8gate.stages.conformance.in_model.invariants import check_model
+from fp8gate.stages.tools.faults.attached import ATTACHED, under_attach
 from fp8gate.stages.tools.faults.catalogue import Check, Fault
 from fp8gate.stages.training.arm import train_arm
 from fp8gate.stages.training.engines.local import LocalEngine
@@ -25,6 +27,7 @@ from fp8gate.validation.findings import Finding, Status
 USUAL_DECIBELS = {"e4m3": 25.0, "e5m2": 20.0}
 """The least signal-to-noise ratio against BF16 that kernel test suites ask for; healthy E5M2 cannot reach 25."""
 USUAL_LOSS_PERCENT = 5.0
+ATTACHED_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,12 @@ class Trial:
     decibel_rule: bool | None = None
     """Whether the rule raised an alarm; None if it was not tried."""
     loss_rule: bool | None = None
+    attached: list[Finding] | None = None
+    """What `attach` found in the same set-up; None if it was not tried."""
+
+    @property
+    def attach_alarm(self) -> Finding | None:
+        return _first_alarm(self.attached or [])
 
 
 class FaultyEngine(LocalEngine):
@@ -68,14 +77,32 @@ def run_trial(config: Config, fault: Fault | None, seed: int) -> Trial:
     alarm = _first_alarm(check_conformance(engine, recipe, seed))
     seconds = time.perf_counter() - started
     loss, findings = _arm(engine, seed, engine.backends[recipe])
-    key = (config.train, config.model, config.data, seed, fault if fault and fault.in_baseline else None)
+    key = (config.train, repr(config.model), config.data, seed, fault if fault and fault.in_baseline else None)
     if key not in _baselines:
         _baselines[key] = _arm(engine, seed, None)
     baseline_loss, baseline_findings = _baselines[key]
     if alarm is None:
         alarm, seconds = _first_alarm(findings + baseline_findings), time.perf_counter() - started
     off = not 100 * abs(loss / baseline_loss - 1) <= USUAL_LOSS_PERCENT
-    return Trial(alarm, seconds, _breaks_decibel_rule(engine.backends[recipe], seed), off)
+    backend = engine.backends[recipe]
+    attached = _attached(engine, seed, None if fault and fault.in_baseline else backend)
+    return Trial(
+        alarm, seconds, None if engine.workload.own_layers else _breaks_decibel_rule(backend, seed), off, attached
+    )
+
+
+def run_model_trial(config: Config, seed: int) -> Trial:
+    """A healthy model under all that looks inside a model. Its backend has had a whole trial already."""
+    started, engine = time.perf_counter(), LocalEngine(config)
+    (backend,) = engine.backends.values()
+    findings = check_model(lambda each: engine.trainer(each, seed=seed, backend=backend), config)
+    findings += _arm(engine, seed, backend)[1]
+    return Trial(_first_alarm(findings), time.perf_counter() - started, attached=_attached(engine, seed, backend))
+
+
+def _attached(engine: LocalEngine, seed: int, backend: Backend | None) -> list[Finding]:
+    with engine.trainer(engine.config, seed=seed, backend=backend) as trainer:
+        return under_attach(trainer, min(ATTACHED_STEPS, engine.config.train.steps))
 
 
 def run_check(config: Config, check: Check, seed: int) -> Trial:
@@ -84,7 +111,9 @@ def run_check(config: Config, check: Check, seed: int) -> Trial:
     findings = check(config, seed)
     if not findings:
         raise CannotJudge("nothing was checked")
-    return Trial(_first_alarm(findings), time.perf_counter() - started)
+    attached = [each for each in findings if each.stage == ATTACHED] or None
+    own = [each for each in findings if each.stage != ATTACHED]
+    return Trial(_first_alarm(own), time.perf_counter() - started, attached=attached)
 
 
 def _first_alarm(findings: list[Finding]) -> Finding | None:

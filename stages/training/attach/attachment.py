@@ -24,9 +24,10 @@ from fp8gate.stages.training.attach.degrade import degrade
 from fp8gate.stages.training.attach.model_calls import Arguments, Entry, unwrapped
 from fp8gate.stages.training.attach.step_clock import Clock
 from fp8gate.stages.training.probes.autograd_graph import backward_pass
-from fp8gate.stages.training.probes.inspector import HookResult, Inspector, is_being_recorded
+from fp8gate.stages.training.probes.inspector import HookResult, Inspector
 from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
 from fp8gate.stages.training.probes.model_ledger import Expectation
+from fp8gate.stages.training.probes.operators import is_being_recorded
 from fp8gate.stages.training.probes.optimiser.rank_exchange import rank_and_count
 from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
 from fp8gate.stages.training.probes.probed_step import named_modules

@@ -9,6 +9,7 @@ from torch import nn
 
 from fp8gate.stages.training.probes.autograd_graph import backward_pass
 from fp8gate.stages.training.probes.model_ledger import Expectation, ModelLedger
+from fp8gate.stages.training.probes.operators import is_being_recorded
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
 from fp8gate.stages.training.probes.optimiser.rank_exchange import RankExchange
 from fp8gate.stages.training.probes.optimiser.update_check import UpdateCheck
@@ -18,11 +19,6 @@ from fp8gate.stages.training.probes.tensors import is_sharded
 from fp8gate.validation.findings import Finding
 
 HookResult = tuple[tuple[Any, ...], dict[str, Any]] | None
-
-
-def is_being_recorded() -> bool:
-    """By the compiler or into a CUDA graph, where the host may not look at any value."""
-    return torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 class Inspector:

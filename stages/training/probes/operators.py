@@ -77,6 +77,11 @@ def _popped_modes() -> list[TorchDispatchMode]:
     return [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
 
 
+def is_being_recorded() -> bool:
+    """By the compiler or into a CUDA graph, where the host may not look at any value."""
+    return torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def calling_line() -> str:
     """The innermost line outside torch and the probes, as `file.py:12`."""
     outside = (frame for frame in _frames() if not frame.f_code.co_filename.startswith((_TORCH, _PROBES, "<")))

@@ -13,7 +13,13 @@ from torch.nn.utils.parametrize import is_parametrized
 from fp8gate.stages.training.probes.autograd_graph import ModuleCall, backward_pass, is_compiled, leaves_of, nodes_since
 from fp8gate.stages.training.probes.flops import flops_of
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
-from fp8gate.stages.training.probes.operators import OperatorCall, OperatorWatch, calling_line, sharding_work
+from fp8gate.stages.training.probes.operators import (
+    OperatorCall,
+    OperatorWatch,
+    calling_line,
+    is_being_recorded,
+    sharding_work,
+)
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
 from fp8gate.stages.training.probes.taps.compiled_tap import CompiledTap, is_compiled_module
 from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
@@ -56,7 +62,7 @@ class _Hook:
         self._function = function
 
     def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._function:
+        if not is_being_recorded() and self._function:
             self._function(*args)
 
     def __reduce__(self) -> tuple[type["_Hook"], tuple[()]]:
@@ -278,7 +284,7 @@ class ProbedStep:
             elif work is None:
                 self._note_fp8(place, backward)
         if isinstance(tap := self._taps.get(place or ""), CompiledTap):
-            if flops_of(operator.name, operator.args, operator.result):
+            if flops_of(operator.name, operator.args, operator.result) and not is_being_recorded():
                 with self.ledger.probing(tap.name):
                     tap.see(operator, backward=backward)
         elif call:

@@ -18,7 +18,7 @@ from fp8gate.stages.conformance.alone.suites import check_backend, replay, save_
 from fp8gate.stages.conformance.case_results import as_report
 
 CPU = torch.device("cpu")
-CHECKS = {"casts", "scales", "fprop", "dgrad", "wgrad", "life", "repeats", "non-finite", "inputs"}
+CHECKS = {"casts", "scales", "fprop", "dgrad", "wgrad", "life", "repeats", "bias", "non-finite", "inputs"}
 
 
 def slow(*values):

@@ -28,7 +28,7 @@ def in_model(plan, evidence=None):
 
 
 def test_every_kind_is_injected():
-    assert sorted({fault.kind for fault in FAULTS.values()}) == [*range(1, 30), 38]
+    assert sorted({fault.kind for fault in FAULTS.values()}) == list(range(1, 40))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from fp8gate.validation.findings import Finding, Report, Status
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--faults", nargs="*", metavar="NAME", help="inject only these (default: all)")
-    parser.add_argument("--controls", type=int, metavar="N", help="healthy trials (default: each recipe and flavour)")
+    parser.add_argument("--controls", type=int, metavar="N", help="healthy trials (default: each recipe and model)")
     parser.add_argument("--backend", default="emulated", metavar="NAME", help="default: emulated")
     parser.add_argument("--device", default="auto", choices=("auto", "cpu", "cuda"))
     parser.add_argument("--seed", type=int, default=0, help="of the faults' trials and the first controls")
@@ -32,7 +32,9 @@ def _print(report: Report) -> None:
 
     ran = [each for each in report.findings if each.status is not Status.SKIPPED]
     faults, controls = ([each for each in ran if each.check == check] for check in ("fault", "control"))
-    table = Table("kind", "fault", "caught by", "after", "25 dB rule", "5% loss rule", box=box.SIMPLE_HEAD)
+    table = Table(
+        "kind", "fault", "caught by", "after", "under attach", "25 dB rule", "5% loss rule", box=box.SIMPLE_HEAD
+    )
     for fault in faults:
         table.add_row(*_row(fault))
     screen = console()
@@ -55,6 +57,7 @@ def _row(fault: Finding) -> list[str]:
         fault.subject,
         seen["caught_by"] if caught else "MISSED",
         after if caught else "",
+        {None: "-", "": "missed"}.get(seen["under_attach"], seen["under_attach"]),
         *rules,
     ]
 

@@ -47,13 +47,9 @@ Probe = Callable[[nn.Module], AbstractContextManager[Step]]
 
 
 def is_compiled_module(module: nn.Module) -> bool:
-    compiled_forward = hasattr(module.forward, "_torchdynamo_orig_callable")
-    disabled = getattr(module.forward, "_torchdynamo_disable", False)
-    return (
-        isinstance(module, OptimizedModule)
-        or module._compiled_call_impl is not None
-        or (compiled_forward and not disabled)
-    )
+    if isinstance(module, OptimizedModule) or module._compiled_call_impl is not None:
+        return True
+    return hasattr(module.forward, "get_compiler_config") and not getattr(module.forward, "_torchdynamo_disable", False)
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source, on
 from fp8gate.stages.training.probes.taps.tap import Step, Tap
 from fp8gate.stages.training.probes.taps.te_calls import Call, Part, Product, parts_of
 from fp8gate.stages.training.probes.taps.te_tensors import is_quantised
-from fp8gate.stages.training.probes.tensors import Unprobed, local_values, sampled
+from fp8gate.stages.training.probes.tensors import Unprobed, local_values, sampled, tensors_in
 
 GEMMS = {"TN": "fprop", "NN": "dgrad", "NT": "wgrad"}
 FUNCTIONS = ("general_gemm", "general_grouped_gemm", "general_grouped_gemm_for_grouped_tensor")
@@ -225,10 +225,12 @@ class TeAttentionTap(Tap):
     counts_flops = True
 
     def leave(self, call: ModuleCall) -> None:
-        module, args, layout = call.module, call.args, getattr(call.module, "qkv_format", "sbhd")
-        # Packed sequences, whose lengths are on the device, count as none.
-        if len(args) >= 2 and args[0].ndim == 4 and "s" in layout and not self.step.in_backward():
-            self.ledger.flops[""] += 4 * args[0].numel() * args[1].shape[layout.index("s")]
+        module, layout = call.module, getattr(call.module, "qkv_format", "sbhd")
+        # Queries, keys and values may come in one tensor. Sequences whose lengths are on the device count as none.
+        given = [*call.args[1:2], *(call.kwargs.get(key) for key in ("key_layer", "kv_layer", "qkv_layer"))]
+        keys, output = next(tensors_in(given), None), next(tensors_in(call.output), None)
+        if keys is not None and output is not None and keys.ndim >= 4 and "s" in layout and not self.step.in_backward():
+            self.ledger.flops[""] += 4 * output.numel() * keys.shape[layout.index("s")]
         state = sys.modules["transformer_engine.pytorch.quantization"].FP8GlobalStateManager
         recipes = (state.get_fp8_recipe(), getattr(module, "fp8_meta", {}).get("recipe"))
         asked = any(getattr(recipe, key, False) for recipe in recipes for key in ("fp8_dpa", "fp8_mha"))

@@ -1,4 +1,4 @@
-"""Ten public bug reports, each rebuilt in a small trainer from its description. They were chosen before any was tried."""
+"""Ten public bug reports, rebuilt in a small trainer from their descriptions. All were chosen before any was tried."""
 
 import contextlib
 import copy

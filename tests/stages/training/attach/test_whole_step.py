@@ -134,9 +134,14 @@ class LogsAGradient(Trainer):
 
 class StepsInBackward(Trainer):
     def optimisers(self):
-        for each in self.model.parameters():
-            own = torch.optim.SGD([each], lr=0.1)
-            each.register_post_accumulate_grad_hook(lambda _, own=own: (own.step(), own.zero_grad()) and None)
+        own = {each: torch.optim.SGD([each], lr=0.1) for each in self.model.parameters()}
+
+        def update(parameter):
+            own[parameter].step()
+            own[parameter].zero_grad()
+
+        for each in own:
+            each.register_post_accumulate_grad_hook(update)
         return []
 
     def gradients(self, step):

@@ -48,7 +48,8 @@ class Trainer:
         self.peak_rates = [group["lr"] for group in self.optimiser.param_groups]
         self.precision = self.precision_class(self.model, device, workload.own_layers)
         if config.train.recompute:
-            for block in blocks_of(self.model):
+            # A block without weights, such as an activation, saves next to nothing, and may work in place.
+            for block in (each for each in blocks_of(self.model) if next(each.parameters(), None) is not None):
                 block.forward = functools.partial(self.recompute, block.forward)
 
     def __enter__(self) -> Self:

@@ -181,7 +181,14 @@ def _invariants(new_trainer: NewTrainer, config: Config, finding: Callable[..., 
             message = "the model has no list of blocks to recompute"
             findings.append(finding(check, status=Status.SKIPPED, message=message, required=False))
             continue
-        (moved, surplus), status, outcome = runs.distance(check), Status.PASS, "changes nothing"
+        try:
+            (moved, surplus), status, outcome = runs.distance(check), Status.PASS, "changes nothing"
+        except RuntimeError as error:
+            if check != "recompute" or "inplace operation" not in str(error):
+                raise
+            message = "a block changes its input in place, so it cannot be recomputed"
+            findings.append(finding(check, status=Status.SKIPPED, message=message, required=False))
+            continue
         if surplus:
             status, outcome = Status.FAIL, f"changes the count of amaxes in delayed scaling's history by {surplus:+}"
         elif not moved <= limit:

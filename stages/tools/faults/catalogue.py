@@ -24,6 +24,7 @@ from fp8gate.validation.findings import Finding, Status
 
 Check = Callable[[Config, int], list[Finding]]
 """Of a config that names one recipe, and a seed."""
+KINDS_OF_THE_STEP = range(30, 39)
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,12 @@ class Fault:
     workload: str = ""
     """One of `workloads.MODELS`, in the place of the built-in model."""
     accumulation: int = 1
-    shows_in_a_run: bool = True
-    """Whether `attach` must catch it. The others need test data or a second run, which only conformance has."""
     caught_as: Status = Status.FAIL
+
+    @property
+    def shows_in_a_run(self) -> bool:
+        """Whether `attach` must catch it. It is tried on the others too, but many need test data or a second run."""
+        return self.kind in KINDS_OF_THE_STEP
 
     @property
     def fits_any_backend(self) -> bool:

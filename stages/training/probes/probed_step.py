@@ -24,6 +24,7 @@ from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
 from fp8gate.stages.training.probes.taps.compiled_tap import CompiledTap, is_compiled_module
 from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
 from fp8gate.stages.training.probes.taps.function_tap import FunctionTap, users_function
+from fp8gate.stages.training.probes.taps.hook_tap import check_hooks, has_users_hooks
 from fp8gate.stages.training.probes.taps.linear_tap import LinearTap
 from fp8gate.stages.training.probes.taps.module_tap import ModuleTap
 from fp8gate.stages.training.probes.taps.tap import Step, Tap
@@ -96,6 +97,8 @@ class ProbedStep:
         self._fp8: dict[tuple[str, bool], str] = {}
         """By place, and by whether in the backward pass: where in the source FP8 work was first seen."""
         self._called: set[str] = set()
+        self._outputs: dict[int, object] = {}
+        """Of the modules whose hooks are running."""
         self._after_backward = False
         try:
             self._start(compiled=compiled)
@@ -140,6 +143,13 @@ class ProbedStep:
         self._hooks.enter_context(module.register_forward_pre_hook(kind(self.enter), with_kwargs=True))
         leave = kind(lambda module, _, output: self.leave(module, output))
         self._hooks.enter_context(module.register_forward_hook(leave, prepend=True, always_call=True))
+        if has_users_hooks(module):
+            self._hooks.enter_context(module.register_forward_hook(kind(self._after_hooks)))
+
+    def _after_hooks(self, module: nn.Module, _: object, output: object) -> None:
+        name, before = self._names[id(module)], self._outputs.pop(id(module), None)
+        with self.ledger.probing(name):
+            check_hooks(self.step, name, before, output)
 
     def _around(self, module: nn.Module, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.enter(module, args, kwargs)
@@ -187,8 +197,9 @@ class ProbedStep:
         for key, parameter in module.named_parameters(recurse=False):
             self.step.sums.follow(parameter_name(name, key), parameter)
 
-    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.step.paused or id(module) not in self._names:
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
+        """A hook that was removed during the module's earlier hooks is still called, and without `kwargs`."""
+        if kwargs is None or self.step.paused or id(module) not in self._names:
             return
         call = ModuleCall(self._names[id(module)], module, args, kwargs)
         starts_pass = not self._stack and not self.step.in_backward()
@@ -215,6 +226,8 @@ class ProbedStep:
                 self.ledger.flops[""] += call.flops or self._hidden_flops(call)
             if tap and call.is_entered and output is not None:
                 tap.leave(call)
+        if has_users_hooks(module):
+            self._outputs[id(module)] = output
         call.nodes, call.kept, call.output = [], None, None
 
     def _mark_nodes(self, call: ModuleCall, tap: Tap | None) -> None:
@@ -329,7 +342,7 @@ class ProbedStep:
                 ledger.not_judged(place, ledger.left_out.get(place, where))
         if not ledger.warming_up:
             self._list_unseen()
-        self._taps, self._tapped = {}, {}
+        self._taps, self._tapped, self._outputs = {}, {}, {}
 
     def _list_unseen(self) -> None:
         """A layer that was never seen to run must not drop out of the count, nor one that is FP8 by its name alone."""

@@ -37,6 +37,14 @@ _WRAPPERS = ("torch.distributed.", "deepspeed.", "megatron.core.distributed.", "
 """Where hooks come from that compute nothing."""
 
 
+def _origin(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def is_users_hook(hook: Any) -> bool:
+    return not _origin(hook).startswith((*_KEPT_HOOKS, *_WRAPPERS))
+
+
 class Twin:
     """A copy of a module and its arguments as a call begins. It shares the weights' memory, and nothing else."""
 
@@ -184,11 +192,10 @@ class Twin:
     def _hooks(self, hooks: dict[int, Any], *, forward: bool) -> dict[int, Any]:
         kept = type(hooks)()
         for key, hook in hooks.items():
-            origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-            if forward and origin.startswith(_KEPT_HOOKS):
+            if forward and _origin(hook).startswith(_KEPT_HOOKS):
                 kept[key] = hook
             else:
-                self.lost_hooks |= not origin.startswith(_WRAPPERS)
+                self.lost_hooks |= not _origin(hook).startswith(_WRAPPERS)
         return kept
 
 

@@ -196,3 +196,16 @@ def test_a_live_layers_tensors_are_cut_down_and_replayed(recipe, tmp_path):
     assert replay(case, layer_of_backend(healthy)).verdict == "pass"
     whole = saved_case(save_layer(tmp_path, healthy, "blocks.3.mlp.down", x, weight, dy, scales), tmp_path)
     assert torch.equal(whole.steps[-1].x, x.flatten(0, 1))
+
+
+class CutsBiasGradient(Emulated):
+    def linear(self, master):
+        layer = super().linear(master)
+        if master.bias is not None:
+            master.bias.register_hook(torch.zeros_like)
+        return layer
+
+
+def test_a_bias_without_a_gradient_fails():
+    findings = check_backend(CutsBiasGradient(RECIPES["tensorwise"], torch.device("cpu")))
+    assert [each.check for each in findings if each.status == "fail"] == ["bias"]

@@ -10,7 +10,8 @@ from fp8gate.stages.conformance.alone.suites import save_layer
 from fp8gate.stages.conformance.in_model.invariants import check_model
 from fp8gate.stages.conformance.in_model.router import check_mixtures
 from fp8gate.stages.tools.faults.catalogue import FAULTS
-from fp8gate.stages.tools.faults.trial import FaultyEngine
+from fp8gate.stages.tools.faults.trial import FaultyEngine, run_model_trial
+from fp8gate.stages.tools.faults.workloads import with_workload
 from fp8gate.stages.training.arm import train_arm
 from fp8gate.stages.training.engines.local import LocalEngine
 
@@ -163,3 +164,19 @@ def test_the_whole_selftest(tmp_path, monkeypatch):
     passed = [each["check"] for each in findings if each["status"] == "pass"]
     assert passed.count("fault") == len(FAULTS)
     assert passed.count("control") > 10
+
+
+def test_a_fault_of_the_step_must_be_caught_under_attach_too():
+    from fp8gate.pipelines.selftest import Case, _judge
+    from fp8gate.stages.tools.faults.trial import Trial
+    from fp8gate.validation.findings import Finding, Status
+
+    alarm, case = Finding("x", "update", "x", Status.FAIL, "wrong"), Case("tensorwise", "ocp", 0, FAULTS["micro-batch-lost"])
+    assert [_judge(case, Trial(alarm, 1.0, attached=each)).status for each in ([alarm], [])] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(("workload", "optimiser"), [("lora", "adam-in-fp8"), ("own-noise", "nesterov")])
+def test_a_varied_healthy_model_raises_no_alarm_in_the_loop_or_under_attach(workload, optimiser):
+    trial = run_model_trial(with_workload(load_config([*SMALL, "recipes=[delayed]"]), workload, optimiser), seed=0)
+    assert (trial.alarm, trial.attach_alarm) == (None, None)
+    assert trial.attached

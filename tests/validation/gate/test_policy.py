@@ -267,3 +267,15 @@ def test_a_policy_can_ask_for_either_design_and_refuses_late_forks(forks, policy
     report = gate(replace(finished(), forks=forks), **policy)
     assert report.verdict == ("inconclusive" if refusal else "pass")
     assert (refusal or "passed") in told(report)
+
+
+def test_what_a_commit_accepts_unchecked_counts_only_if_the_policy_allows_it():
+    places = {"places": {"blocks.0.attention": "FP8 in attention.py:41"}}
+    accepted = Finding("conformance", "accepted", "delayed", Status.WARN, "accepted without a check", details=places)
+    flow = Evidence(profile="smoke").concluded(Report([accepted]))
+    refusals = [
+        [each for each in shortfalls(flow, Policy(profile="smoke", largest_margin=1.0, allow_unjudged=allowed)) if "accepted" in each]
+        for allowed in (False, True)
+    ]
+    assert "blocks.0.attention" in refusals[0][0]
+    assert refusals[1] == []

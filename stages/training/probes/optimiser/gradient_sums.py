@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8gate.stages.training.probes.autograd_graph import hook_first
+from fp8gate.stages.training.probes.autograd_graph import backward_pass, hook_first
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.optimiser.given import Held, find_held, gradient_of
 from fp8gate.stages.training.probes.optimiser.rank_exchange import RankExchange, rank_and_count
@@ -176,6 +176,8 @@ class GradientSums:
         held = find_held(optimiser, trained, set(map(id, ledger.weights.trained.values())))
         for name, each in held.items():
             total = totals[name]
+            if total.arriving is not None and backward_pass() != -1:
+                self._adds(total, total.parameter)  # The optimiser steps in a hook that runs before ours.
             total.held, total.rate = each, float(each.group.get("lr") or 0.0)
             total.given = each.sampled_gradient(total.shape, self._turn, total.weights.device)[0]
         try:
@@ -192,6 +194,8 @@ class GradientSums:
             # Under DeepSpeed, fp8gate's own loop checks the flattened gradients in conformance.
             if total.terms and not total.held and self._optimiser_seen and self.ledger.expectation.layers is None:
                 self.ledger.doubts[CHECK][total.name] = "not found among the optimiser's tensors"
+            if total.held and not total.terms and total.arriving is None:
+                self.ledger.doubts[CHECK].setdefault(total.name, "got no gradient, though it is to be trained")
             if total.suspects and any(key != "grad" for key in vars(total.parameter) if "grad" in key):
                 self.ledger.not_judged(total.name.rpartition(".")[0], "its wgrad takes a way that was not followed")
             else:

@@ -238,6 +238,13 @@ class CastsGradientsUnscaled(Trainer):
             each.grad = each.grad.to(torch.float8_e4m3fn).float()
 
 
+class ScalesAGradientInAHook(Trainer):
+    def build(self):
+        model = Net()
+        model.norm.register_forward_hook(lambda _, __, y: (y + y.detach()) / 2)
+        return model
+
+
 class DiesAtTheLastStep(Trainer):
     def gradients(self, step):
         super().gradients(step)
@@ -252,10 +259,11 @@ class DiesAtTheLastStep(Trainer):
         (NeverWritesBack, "masters", "up weight, first seen at step 11: gets gradients but is as it was"),
         (LeavesOutANorm, "masters", "norm weight, first seen at step 11: gets gradients but is as it was"),
         (CastsGradientsUnscaled, "gradient_sums", "first seen at step 1"),
+        (ScalesAGradientInAHook, "gradients", "norm output, first seen at step 1: has its gradient changed by a hook"),
         (DiesAtTheLastStep, "finite", "norm.weight values, first seen at step 12"),
     ],
 )
-def test_a_fault_after_the_backward_pass_fails(trainer, check, text):
+def test_a_fault_beside_the_layers_fails(trainer, check, text):
     finding = trainer().train().open[check]
     assert finding.status == "fail"
     assert text in finding.message

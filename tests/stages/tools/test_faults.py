@@ -171,7 +171,10 @@ def test_a_fault_of_the_step_must_be_caught_under_attach_too():
     from fp8gate.stages.tools.faults.trial import Trial
     from fp8gate.validation.findings import Finding, Status
 
-    alarm, case = Finding("x", "update", "x", Status.FAIL, "wrong"), Case("tensorwise", "ocp", 0, FAULTS["micro-batch-lost"])
+    alarm, case = (
+        Finding("x", "update", "x", Status.FAIL, "wrong"),
+        Case("tensorwise", "ocp", 0, FAULTS["micro-batch-lost"]),
+    )
     assert [_judge(case, Trial(alarm, 1.0, attached=each)).status for each in ([alarm], [])] == ["pass", "fail"]
 
 

@@ -11,7 +11,7 @@ from fp8gate.validation.arms import ArmWriter, Request, read_arm
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
 from fp8gate.validation.gate.evidence import Decision, Evidence
-from fp8gate.validation.gate.policy import judge
+from fp8gate.validation.gate.policy import Policy, judge, shortfalls
 from fp8gate.validation.stage_names import STAGES
 
 RELEASE = load_policy(None, None, default="release")
@@ -274,7 +274,11 @@ def test_what_a_commit_accepts_unchecked_counts_only_if_the_policy_allows_it():
     accepted = Finding("conformance", "accepted", "delayed", Status.WARN, "accepted without a check", details=places)
     flow = Evidence(profile="smoke").concluded(Report([accepted]))
     refusals = [
-        [each for each in shortfalls(flow, Policy(profile="smoke", largest_margin=1.0, allow_unjudged=allowed)) if "accepted" in each]
+        [
+            each
+            for each in shortfalls(flow, Policy(profile="smoke", largest_margin=1.0, allow_unjudged=allowed))
+            if "accepted" in each
+        ]
         for allowed in (False, True)
     ]
     assert "blocks.0.attention" in refusals[0][0]

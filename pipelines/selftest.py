@@ -80,7 +80,7 @@ def _twins(cases: Sequence[Case]) -> list[Case]:
     """A control for each unusual set-up, where a check that always failed would pass for a catch."""
     twins: dict[object, Case] = {}
     for case in cases:
-        if (fault := case.fault) and (fault.control or fault.model != Case.model or fault.workload in OWN_LAYERS):
+        if (fault := case.fault) and (fault.control or fault.model != Case.model or fault.workload == "own"):
             twin = replace(case, fault=None, check=fault.control)
             twins.setdefault(twin, replace(twin, twin_of=fault.name))
     return list(twins.values())

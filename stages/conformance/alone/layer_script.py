@@ -59,7 +59,7 @@ class Step:
     def bias(self) -> Tensor:
         """For a step that has one: about as large as the outputs, and of BF16 values."""
         size = self.x.square().mean().sqrt() * self.weight.norm(dim=1)
-        return (size * torch.arange(1, len(size) + 1).sin() * 2).bfloat16().float()
+        return torch.mul(2 * size, torch.arange(1, len(size) + 1).sin()).bfloat16().float()
 
     def holding(self, tensors: Iterable[Tensor]) -> "Step":
         x, weight, dy = tensors

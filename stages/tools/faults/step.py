@@ -94,7 +94,7 @@ class DropsADerivativeTerm(SwapsClass):
 class KeepsOneMicroBatch(Trainer):
     """A hook moves the matrices' gradients to `main_grad`, but only the first of a step."""
 
-    def accumulate_gradients(self, *watcher: Watcher) -> Tensor:  # type: ignore[override]
+    def accumulate_gradients(self, *watcher: Watcher) -> Tensor:
         kept: dict[Tensor, Tensor] = {}
 
         def collect(weight: Tensor) -> None:
@@ -126,7 +126,7 @@ class _OverwritesMainGrad(OwnLinear):
 class OverwritesMainGrad(SwapsClass):
     healthy, faulty = OwnLinear, _OverwritesMainGrad
 
-    def accumulate_gradients(self, *watcher: Watcher) -> Tensor:  # type: ignore[override]
+    def accumulate_gradients(self, *watcher: Watcher) -> Tensor:
         fused = [each.weight for each in self.model.modules() if isinstance(each, OwnLinear) and each.in_fp8]
         for weight in fused:
             vars(weight)["main_grad"] = torch.zeros_like(weight)

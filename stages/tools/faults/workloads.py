@@ -23,7 +23,7 @@ STEPS = 14
 
 class Residual(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
-        return x + torch.as_tensor(super().forward(x))
+        return torch.add(x, super().forward(x))  # type: ignore[no-untyped-call]
 
 
 class LanguageModel(nn.Module):

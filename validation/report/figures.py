@@ -77,7 +77,7 @@ def _forks(finding: Finding, colour: str) -> Markup:
     lines.append(Line(steps, means, colour, notes=notes))
     lines.append(Line([start], [whole.mean()], colour, notes=[f"{whole.mean():+.3f}% in whole runs"], hollow=[True]))
     title = f"{finding.subject}: gap against the fork's step, %"
-    return line_chart(title, lines, "first step in FP8", level=finding.limit)
+    return line_chart(title, lines, "steps in BF16", level=finding.limit)
 
 
 def layers(outcome: Outcome) -> Iterator[Markup]:

@@ -27,6 +27,7 @@ layers:
 
 probes:
   accept: []
+  attention: []
 
 train:
   learning_rate_warmup: 0.1

@@ -121,6 +121,8 @@ class ProbesConfig:
     """Steps between looks inside the model, besides the first FP8 step and the last."""
     accept: tuple[str, ...] = ()
     """Patterns of the modules whose FP8 work may go unjudged. The gate counts such a flow only if its policy allows."""
+    attention: tuple[str, ...] = ()
+    """Patterns of the modules that are called with q, k and v, and are to be judged as attention."""
 
     def __post_init__(self) -> None:
         within(self, interval=(1, MOST_STEPS))

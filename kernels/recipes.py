@@ -68,9 +68,12 @@ class Recipe:
     dgrad_weight: Cast | None = None
     wgrad_gradient: Cast | None = None
     wgrad_input: Cast | None = None
+    attention: str = BF16
+    """`fp8` puts attention's own GEMMs in FP8 too, in the recipe's formats with one scale for each tensor."""
 
     def __post_init__(self) -> None:
         _one_of("flavour", self.flavour, FLAVOURS)
+        _one_of("attention", self.attention, PRECISIONS[:2])
         _one_of("scale_rule", self.scale_rule, SCALE_RULES)
         for key in ("forward_format", "gradient_format"):
             _one_of(key, getattr(self, key), FORMAT_NAMES)

@@ -39,6 +39,10 @@ class Order:
     """Whether this is a calibration's control."""
     accept: list[str] = field(default_factory=list)
     """Patterns of the modules and parameters that may go unchecked."""
+    attention: list[str] = field(default_factory=list)
+    """Patterns of the modules that are to be judged as attention."""
+    blocks_in_bf16: list[int] = field(default_factory=lambda: [0, 0])
+    """How many at the model's start, and at its end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +112,7 @@ def _read(file: Path, kind: type[Order] | type[Record]) -> dict[str, Any]:
         stored = json.loads(file.read_bytes())
         if stored["schema"] != ATTESTATION_SCHEMA:
             raise CannotJudge(f"{file} has schema {stored['schema']!r}; use one fp8gate for the flow and the trainer")
-        stored.setdefault("accept", [])  # Orders of the first release have none.
+        stored = {"accept": [], "attention": [], "blocks_in_bf16": [0, 0]} | stored  # The first release had none.
         return {each.name: stored[each.name] for each in fields(kind)}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CannotJudge(f"{file} is damaged ({type(error).__name__}: {error})") from error

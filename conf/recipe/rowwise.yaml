@@ -13,3 +13,4 @@ rowwise:
   fprop: fp8
   dgrad: fp8
   wgrad: fp8
+  attention: bf16

@@ -14,3 +14,4 @@ rowwise_with_gw_hp:
   dgrad: fp8
   wgrad: bf16
   dgrad_weight: {block_rows: 0}
+  attention: bf16

@@ -33,6 +33,8 @@ BF16_SLACK = 2 * BF16_ROUNDING
 """Relative, added to every limit: the result and one value on the way to it may be rounded to BF16."""
 TELLING = 0.9
 """Relative RMS. Under a looser limit than this a result of zeros could pass, so a pass shows nothing."""
+FP8_ERROR = 3 * BF16_ROUNDING
+"""Relative RMS. BF16 attention stays under half of this, and casting the values alone gives twice as much."""
 LOGITS_AT_ONCE = 1 << 20
 BF16_AS_FORMAT = Format("bf16", torch.bfloat16, mantissa_bits=7, bias=64, largest=2.0**40)
 """For its precision only."""

@@ -55,8 +55,11 @@ class Backend(ABC):
     """Whether `delayed_state` is the layers' own, and so part of their checkpoints."""
     rounds_input = True
     """Whether autocast rounds a layer's FP32 input to BF16 before it is quantised."""
+    has_attention = False
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        if recipe.attention == "fp8" and not self.has_attention:
+            raise Unsupported(f"backend {self.name} has no FP8 attention; use backend=te or backend=emulated")
         self.recipe = recipe
         """With any choice that the library makes for itself, such as an amax floor, filled in."""
         self.device = device
@@ -76,6 +79,10 @@ class Backend(ABC):
     def experts(self, masters: Experts) -> Experts:
         """FP8 experts that train the very parameters of `masters`."""
         return Experts.joined(map(self.linear, masters.linears), functools.partial(one_by_one, self.multiple))
+
+    def attention(self, heads: int, width: int) -> nn.Module:
+        """FP8 attention for a recipe that asks for it, called as `module(q, k, v, causal)`. `width` is a head's."""
+        raise NotImplementedError
 
     def accumulation(self, gemm: str) -> Accumulation:
         """How this GEMM's products are declared to be summed."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fp8gate.kernels.attention.emulated import EmulatedAttention
 from fp8gate.kernels.backends.base import Backend, DelayedState, views_of
 from fp8gate.kernels.linear import Linear
 from fp8gate.kernels.quantise import Quantised, quantise
@@ -11,6 +12,7 @@ from fp8gate.kernels.quantise import Quantised, quantise
 class Emulated(Backend):
     name = "emulated"
     emulated = True
+    has_attention = True
 
     def quantise(self, x: Tensor, role: str, scale: Tensor | None = None) -> Quantised:
         return quantise(x, self.recipe, role, scale)
@@ -26,6 +28,9 @@ class Emulated(Backend):
 
     def linear(self, master: nn.Linear) -> nn.Module:
         return Linear(master, self)
+
+    def attention(self, heads: int, width: int) -> nn.Module:
+        return EmulatedAttention(self.recipe)
 
     def delayed_state(self, layer: nn.Module) -> dict[str, DelayedState]:
         return views_of(layer.delayed if isinstance(layer, Linear) else None)

@@ -34,6 +34,7 @@ class InOneLaunch:
 class Native(Emulated):
     name = "native"
     emulated = False
+    has_attention = False
     multiple = 16
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8gate.kernels.attention.te import TeAttention
 from fp8gate.kernels.backends.base import Backend, DelayedState, Unsupported, require_fp8_hardware, require_match
 from fp8gate.kernels.backends.te_backward import OVERRIDES, save_weight_in_bf16
 from fp8gate.kernels.backends.te_experts import Expert, FirstExpert, grouped_experts
@@ -28,6 +29,7 @@ class TransformerEngine(Backend):
     name = "te"
     multiple = 16
     rounds_input = False
+    has_attention = True
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         super().__init__(recipe, device)
@@ -74,6 +76,9 @@ class TransformerEngine(Backend):
         if self.recipe.dgrad == "bf16":
             save_weight_in_bf16(layer)
         return layer
+
+    def attention(self, heads: int, width: int) -> nn.Module:
+        return TeAttention(self.recipe, self._te, heads, width)
 
     def experts(self, masters: Experts) -> Experts:
         return grouped_experts(self._te, masters.linears, self.multiple)
@@ -127,6 +132,8 @@ def _nearest(recipe: Recipe) -> Recipe:
     """The closest recipe that TE's recipe classes can express."""
     if recipe.history:
         nearest = replace(RECIPES["delayed"], history=recipe.history, margin=recipe.margin)
+        # On Hopper, cuDNN runs FP8 attention under delayed scaling only.
+        nearest = replace(nearest, attention=recipe.attention)
     elif recipe.scale_rule.startswith("mx_"):
         nearest = RECIPES["mxfp8"]
     else:
@@ -151,6 +158,7 @@ def _translate(recipe: Recipe) -> Any:
         "fp8_format": formats,
         "amax_history_len": recipe.history,
         "margin": recipe.margin,
+        "fp8_dpa": recipe.attention == "fp8",
         "backward_override": OVERRIDES[recipe.wgrad],
         "use_power_2_scales": False,
         "use_f32_scales": False,

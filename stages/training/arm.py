@@ -135,6 +135,7 @@ class Probes:
             include=list(config.layers.include),
             exclude=list(config.layers.exclude),
             accept=list(config.probes.accept),
+            attention=list(config.probes.attention),
         )
         save = functools.partial(save_case, backend) if save_case and backend and backend.name in BACKENDS else None
         layers = {plain_name(name): declared if name in fp8 else None for name in layout.masters}

@@ -1,5 +1,7 @@
 """A model's repeated blocks, and those at its ends that stay in BF16."""
 
+from collections.abc import Sequence
+
 from torch import nn
 
 from fp8gate.validation.errors import CannotJudge
@@ -27,6 +29,21 @@ def at_the_ends(blocks: list[str], first: int, last: int) -> list[str]:
             f"{len(blocks)} blocks in FP8; lower them, or name layers with layers.exclude"
         )
     return blocks[:first] + blocks[len(blocks) - last :]
+
+
+def ends_of(chunks: Sequence[nn.Module], first: int, last: int) -> list[str]:
+    """The same among a rank's part of a model. Megatron's blocks know their place in the whole, across a pipeline."""
+    blocks = [
+        (f"chunk{index}.{name}" if len(chunks) > 1 else name, chunk.get_submodule(name))
+        for index, chunk in enumerate(chunks if first or last else ())
+        for name in block_names(chunk)
+    ]
+    ends = []
+    for number, (name, block) in enumerate(blocks, start=1):
+        place = getattr(block, "layer_number", number)
+        count = getattr(getattr(block, "config", None), "num_layers", len(blocks))
+        ends += [name] * (place <= first or place > count - last)
+    return ends
 
 
 def is_within(layer: str, blocks: list[str]) -> bool:

@@ -25,6 +25,8 @@ def can_replay(config: Config, device: torch.device, backend: Backend | None) ->
     """Only where every step is known to launch the same kernels: experts and a user's own code may not."""
     dense = config.model.kind == "llama" and config.data.kind != "custom" and not (config.loss or config.own_layers)
     on_nvidia = device.type == "cuda" and not torch.version.hip
+    if backend and backend.recipe.attention == "fp8":
+        return False
     return dense and on_nvidia and not config.train.recompute and (not backend or backend.name in REPLAYABLE_BACKENDS)
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from fp8gate.conf.schema import LayersConfig
 from fp8gate.kernels.grouped import Experts
 from fp8gate.stages.training.blocks import at_the_ends, block_names, is_within
+from fp8gate.stages.training.models.llama import Attention
 from fp8gate.stages.training.probes.tensors import classes_of
 
 FUSED = ("LayerNormLinear", "LayerNormMLP", "GroupedLinear")
@@ -28,6 +29,7 @@ class Layout:
         """Linear layers that a stand-in would change, with the reason."""
         self.experts: dict[str, list[str]] = {}
         """Plain layers that share one grouped GEMM, by their group's name."""
+        self.attention = {name: each for name, each in model.named_modules() if isinstance(each, Attention)}
         self.blocks = block_names(model)
         self.uses_transformer_engine = False
         for name, module in model.named_modules():
@@ -88,6 +90,12 @@ class Layout:
             elif matches(name):
                 left_out[name] = f"in BF16: {rows} x {columns} does not divide by {multiple}"
         return selected, left_out
+
+    def select_attention(self, layers: LayersConfig) -> list[str]:
+        """The built-in attention modules to give an FP8 core. Only `exclude` applies, to the name `<module>.core`."""
+        ends = at_the_ends(self.blocks, layers.first_blocks_in_bf16, layers.last_blocks_in_bf16)
+        outside = (name for name in self.attention if not is_within(name, ends))
+        return [name for name in outside if not any(fnmatchcase(f"{name}.core", each) for each in layers.exclude)]
 
 
 def replace_conv1d(model: nn.Module) -> nn.Module:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import torch
@@ -14,6 +14,7 @@ from fp8gate.kernels.backends.own import OwnLayers
 from fp8gate.kernels.grouped import Experts
 from fp8gate.kernels.linear import RoundedLinear
 from fp8gate.stages.training.linear_layers import Layout, input_by_position
+from fp8gate.validation.errors import CannotJudge
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,8 @@ class Conversion:
 
     backend: Backend
     layers: dict[str, nn.Module]
+    attention: dict[str, nn.Module] = field(default_factory=dict)
+    """By the name of a built-in attention module, its FP8 core."""
 
 
 class Precision:
@@ -52,7 +55,18 @@ class Precision:
                 experts |= zip(names, backend.experts(Experts(masters[name] for name in names)), strict=True)
         lone = {name: backend.linear(cast(nn.Linear, masters[name])) for name in selected if name not in experts}
         self._take_keywords(lone)
-        return Conversion(backend, {name: (experts if name in experts else lone)[name] for name in selected})
+        converted = {name: (experts if name in experts else lone)[name] for name in selected}
+        return Conversion(backend, converted, self._cores(backend, layers) if backend.recipe.attention == "fp8" else {})
+
+    def _cores(self, backend: Backend, layers: LayersConfig) -> dict[str, nn.Module]:
+        names = self.layout.select_attention(layers)
+        if not names:
+            raise CannotJudge(
+                f"recipe.{backend.recipe.name}.attention=fp8 finds no attention of a built-in model to convert; "
+                "judge your own with `attach` or `fp8gate check-attention`"
+            )
+        sides = {name: (each.heads, each.out.in_features // each.heads) for name, each in self.layout.attention.items()}
+        return {name: backend.attention(*sides[name]).to(self.device) for name in names}
 
     def _take_keywords(self, layers: Mapping[str, nn.Module]) -> None:
         """`nn.Linear` may be called with `input=`, and each stand-in has its own name for that."""
@@ -69,6 +83,9 @@ class Precision:
         layers = self.bf16 | (conversion.layers if conversion else {})
         for place, name in self._places.items():
             self.model.set_submodule(place, layers[name].train(self.model.training))
+        for name, attention in self.layout.attention.items():
+            core = conversion.attention.get(name) if conversion else None
+            attention.core = None if core is None else core.train(self.model.training)
         if conversion:
             conversion.backend.activate(self.model, True)
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8gate.kernels.attention.bounds import RESULTS, Problem, measure
-from fp8gate.kernels.bounds import BF16_ROUNDING
+from fp8gate.kernels.attention.bounds import FP8_ERROR, RESULTS, Problem, measure
 from fp8gate.stages.conformance.alone.layer_runner import activation_dtype, own_random_state
 from fp8gate.stages.conformance.alone.subjects import Subject
 from fp8gate.stages.conformance.attention.cases import ORDINARY, Case, cases, with_nan
@@ -26,8 +25,6 @@ CLAIMS = {
 }
 PRIMING_CALLS = 4
 """Under delayed scaling a call shows one more tensor's true amax: dO's, then dS's, then the three gradients'."""
-FP8_ERROR = 3 * BF16_ROUNDING
-"""Relative RMS. BF16 attention stays under half of this, and casting the values alone gives twice as much."""
 
 Attention = Callable[..., Any]
 

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from fp8gate.stages.training.attach import provenance
 from fp8gate.stages.training.attach.degrade import degrade
 from fp8gate.stages.training.attach.model_calls import Arguments, Entry, unwrapped
 from fp8gate.stages.training.attach.step_clock import Clock
+from fp8gate.stages.training.blocks import ends_of
 from fp8gate.stages.training.probes.autograd_graph import backward_pass
 from fp8gate.stages.training.probes.inspector import HookResult, Inspector
 from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
@@ -30,7 +31,7 @@ from fp8gate.stages.training.probes.model_ledger import Expectation
 from fp8gate.stages.training.probes.operators import is_being_recorded
 from fp8gate.stages.training.probes.optimiser.rank_exchange import rank_and_count
 from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
-from fp8gate.stages.training.probes.probed_step import named_modules
+from fp8gate.stages.training.probes.probed_step import named_modules, plain_name
 from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.attestation import OUTPUT_VARIABLE, Order, Record, read_order, write_record
@@ -56,13 +57,14 @@ def attach(
     interval: int = INTERVAL,
     output: str | os.PathLike[str] | None = None,
     accept: Sequence[str] = (),
+    attention: Sequence[str] = (),
 ) -> "Attachment":
     """Check `model`, or a pipeline stage's chunks, while it trains. Call this on every rank, after wrapping it.
 
     In a flow, the flow's settings replace `recipe`, `exclude`, `interval` and `accept`. Alone, each layer is held to
     its own configuration; with `recipe`, every layer that `exclude` does not match must also run that recipe. FP8 work
     that no check can judge keeps the verdict from a pass, unless `accept` matches its module. Records go to `output`,
-    by default the folder in `FP8GATE_OUTPUT`.
+    by default the folder in `FP8GATE_OUTPUT`. `attention` names the modules to judge as FP8 attention.
     """
     models = [model] if isinstance(model, nn.Module) else list(model) if isinstance(model, Sequence) else []
     if not models or not all(isinstance(each, nn.Module) for each in models):
@@ -77,6 +79,9 @@ def attach(
         order = Order(
             precision=recipe, recipe=fields, interval=interval, include=["*"], exclude=excluded, accept=accepted
         )
+    named = [attention] if isinstance(attention, str) else list(attention)
+    ends = [f"{plain_name(block)}.*" for block in ends_of(models, *order.blocks_in_bf16)]
+    order = replace(order, attention=[*order.attention, *named], exclude=[*order.exclude, *ends])
     return Attachment(models, order, Path(folder).absolute() if folder else None)
 
 

@@ -68,11 +68,14 @@ class Attention(nn.Module):
         self.heads = config.heads
         self.qkv = nn.Linear(config.width, 3 * config.width, bias=False)
         self.out = nn.Linear(config.width, config.width, bias=False)
+        self.core: nn.Module | None = None
+        """Takes the place of `attend` while attention runs in FP8."""
 
     def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         q, k, v = (each.transpose(1, 2) for each in (_rotate(q, rotation), _rotate(k, rotation), v))
-        y: Tensor = self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
+        attend = self.attend if self.core is None else self.core
+        y: Tensor = self.out(attend(q, k, v, causal=True).transpose(1, 2).flatten(2))
         return y
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool = True) -> Tensor:

@@ -15,6 +15,8 @@ from fp8gate.stages.training.probes.optimiser.rank_exchange import RankExchange
 from fp8gate.stages.training.probes.optimiser.update_check import UpdateCheck
 from fp8gate.stages.training.probes.optimiser.weight_watch import WeightWatch
 from fp8gate.stages.training.probes.probed_step import ProbedStep, named_modules, parameter_name
+from fp8gate.stages.training.probes.ranks.peers import Peers
+from fp8gate.stages.training.probes.ranks.replicas import Replicas
 from fp8gate.stages.training.probes.tensors import is_sharded
 from fp8gate.validation.findings import Finding
 
@@ -35,6 +37,8 @@ class Inspector:
         """Those of a probed step, until its first update."""
         self._sums: GradientSums | None = None
         self._exchange = RankExchange()
+        self._peers = Peers(self.ledger)
+        self._replicas = Replicas(self._peers)
         self._functions: set[type] = set()
         self._stepping: list[torch.optim.Optimizer] = []
         self.find_parameters()
@@ -59,7 +63,7 @@ class Inspector:
             self.weights.look(step - 1)
             self.update.follow_from(step)
             self._sums = GradientSums(ledger, self._exchange)
-            self.passes = ProbedStep(ledger, self.models, self._sums, self._functions, compiled=compiled)
+            self.passes = ProbedStep(ledger, self.models, self._sums, self._functions, self._peers, compiled=compiled)
         if self.passes:
             self.passes.watch_operators()
 
@@ -72,6 +76,10 @@ class Inspector:
             passes.close()
         except Exception as error:
             self.ledger.crashed("the end of the passes", error)
+        if self.ledger.expectation.layers is None:
+            with self.ledger.probing("the replicas"):
+                self._replicas.record(self.ledger.weights.trained)
+        self._peers.settle()
         passes.step.sums.refusal = refusal
         passes.step.sums.stop_following()
         if passes.passes and not self.ledger.warming_up:

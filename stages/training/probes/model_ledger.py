@@ -28,6 +28,10 @@ CLAIMS = {
     "gradient_sums": "the optimiser is given the sum of the gradients of {count} parameters, up to one factor",
     "update": "the updates of {count} parameters follow the optimiser's rule, worked out again in FP64",
     "compiled": "{count} GEMMs and gradients of compiled code were checked as it ran",
+    "attention": "{count} attention modules are within what their formats' roundings explain",
+    "shared_scales": "the shards of {count} layers take their scales from the amax over the ranks that share them",
+    "rank_sums": "the reduced results of {count} layers are the sums of their ranks' parts",
+    "replicas": "the replicas of {count} parameters are equal, bit for bit",
 }
 """By check, what passing it means."""
 
@@ -224,6 +228,10 @@ class ModelLedger(Ledger):
         failures = {check: self.failure(stage, check, self.subject) for check in list(self.problems)}
         found = [each for each in found if each.status is Status.FAIL or not failures.get(each.check)]
         found += [failure for check, failure in failures.items() if failure and check not in {f.check for f in found}]
+        asked = self.order.attention or (self.order.recipe and self.order.recipe.get("attention") == "fp8")
+        if asked and self.steps and not any(each.check == "attention" for each in found) and not self.accepted:
+            cure = "name the module that takes q, k and v in probes.attention, or in attach's `attention`"
+            found.append(finding("attention", Status.INCONCLUSIVE, f"no FP8 attention was judged; {cure}"))
         if self.unjudged:
             cure = f"Use a layer that the probes know, or to go without a check {self.expectation.cure}"
             message = f"FP8 work that no check judged: {_listing(self.unjudged)}. {cure}"

@@ -4,12 +4,14 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from fp8gate.kernels.attention.emulated import Fp8Attention
 from fp8gate.stages.training.probes.autograd_graph import ModuleCall, backward_pass, is_compiled, leaves_of, nodes_since
 from fp8gate.stages.training.probes.flops import flops_of
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
@@ -21,14 +23,18 @@ from fp8gate.stages.training.probes.operators import (
     sharding_work,
 )
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
+from fp8gate.stages.training.probes.ranks.early_casts import EarlyCasts
+from fp8gate.stages.training.probes.ranks.parallel_tap import ParallelTap
+from fp8gate.stages.training.probes.ranks.peers import Peers
+from fp8gate.stages.training.probes.taps.attention_tap import AttentionTap, TeAttentionTap
 from fp8gate.stages.training.probes.taps.compiled_tap import CompiledTap, is_compiled_module
 from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
 from fp8gate.stages.training.probes.taps.function_tap import FunctionTap, users_function
 from fp8gate.stages.training.probes.taps.hook_tap import check_hooks, has_users_hooks
 from fp8gate.stages.training.probes.taps.linear_tap import LinearTap
 from fp8gate.stages.training.probes.taps.module_tap import ModuleTap
-from fp8gate.stages.training.probes.taps.tap import Step, Tap
-from fp8gate.stages.training.probes.taps.te_tap import TeAttentionTap, TeGemms, TeTap
+from fp8gate.stages.training.probes.taps.tap import EagerHook, Step, Tap
+from fp8gate.stages.training.probes.taps.te_tap import TeGemms, TeTap
 from fp8gate.stages.training.probes.tensors import classes_of, is_sharded, tensors_in
 
 ROOT = "model"
@@ -56,20 +62,6 @@ def parameter_name(module: str, key: str) -> str:
     return key if module == ROOT else f"{module}.{key}"
 
 
-class _Hook:
-    """Compiled code, and a copy or pickle of the model, get nothing of it."""
-
-    def __init__(self, function: Callable[..., None] | None = None) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> None:
-        if not is_being_recorded() and self._function:
-            self._function(*args)
-
-    def __reduce__(self) -> tuple[type["_Hook"], tuple[()]]:
-        return _Hook, ()
-
-
 class ProbedStep:
     def __init__(
         self,
@@ -77,6 +69,7 @@ class ProbedStep:
         models: Mapping[str, nn.Module],
         sums: GradientSums,
         functions: set[type],
+        peers: Peers,
         *,
         compiled: bool = False,
         is_replay: bool = False,
@@ -86,7 +79,7 @@ class ProbedStep:
         `functions` are the user's autograd functions that earlier steps met; this one adds to them.
         """
         self.ledger, self.models, self._functions, self._is_replay = ledger, models, functions, is_replay
-        self.step = Step(ledger=ledger, sums=sums, outer_pass=backward_pass() if is_replay else -1)
+        self.step = Step(ledger=ledger, sums=sums, peers=peers, outer_pass=backward_pass() if is_replay else -1)
         self.passes = 0
         self._hooks = ExitStack()
         self._watch = OperatorWatch(self._see)
@@ -107,6 +100,7 @@ class ProbedStep:
             raise
 
     def _start(self, *, compiled: bool) -> None:
+        self._early_casts = EarlyCasts(self.step, self._hooks, self._place_outside_layers)
         for prefix, model in self.models.items():
             self._install(prefix, model, compiled=compiled, hooked=not compiled)
         for name, module in named_modules(self.models):
@@ -132,7 +126,7 @@ class ProbedStep:
             module._compiled_call_impl = functools.partial(self._around, module, compiled_call)
             self._hooks.callback(setattr, module, "_compiled_call_impl", compiled_call)
         elif hooked:
-            self._hook(module, _Hook)
+            self._hook(module, EagerHook)
         for key, child in () if compiled else module.named_children():
             # What a probed layer holds, such as its quantisers, is part of it.
             if tap is None or any(is_plain_layer(each) or te_kind(each) for each in child.modules()):
@@ -164,11 +158,16 @@ class ProbedStep:
         named, kind = self.ledger.expectation.layers, te_kind(module)
         if named is not None and name in named:
             return LinearTap(self.step, name, module)
+        is_attention = any(fnmatchcase(name, each) for each in self.ledger.order.attention) and not kind
+        if is_attention or (isinstance(module, Fp8Attention) and next(module.children(), None) is None):
+            return AttentionTap(self.step, name)
         if kind:
             return TeAttentionTap(self.step, name) if kind == ATTENTION else TeTap(self.step, name, module, kind)
         if is_plain_layer(module) and named is None:
             # Reading a parametrised weight computes it again, which may change its state.
             if not is_parametrized(module) and getattr(module.weight, "ndim", 0) == 2:
+                if is_sharded(module.weight):
+                    return ParallelTap(self.step, name, module, self._early_casts, self._hooks)
                 return LinearTap(self.step, name, module)
             if self.ledger.is_wanted(name):
                 self.ledger.left_out[name] = "its weight is computed, or is no matrix"
@@ -185,7 +184,9 @@ class ProbedStep:
 
     @contextmanager
     def _replaying(self, path: str, twin: nn.Module) -> Iterator[Step]:
-        inner = ProbedStep(self.ledger, {path: twin}, GradientSums(self.ledger), self._functions, is_replay=True)
+        inner = ProbedStep(
+            self.ledger, {path: twin}, GradientSums(self.ledger), self._functions, self.step.peers, is_replay=True
+        )
         inner.watch_operators()
         try:
             yield inner.step
@@ -278,6 +279,10 @@ class ProbedStep:
         if node is None or node.name().endswith("AccumulateGrad"):
             return None, True
         return node.metadata.get(_PLACE, LOSS), True
+
+    def _place_outside_layers(self) -> str | None:
+        place = self._place()[0]
+        return None if isinstance(self._taps.get(place or ""), LinearTap) else place
 
     def _see(self, operator: OperatorCall) -> None:
         if not self.step.open or self.step.paused:

@@ -40,6 +40,8 @@ def local_values(tensor: Any) -> Tensor | None:
     if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
         if "WeightWithDynamicFloat8CastTensor" in classes_of(tensor, "torchao"):
             tensor = tensor._tensor
+        elif "TrainingWeightWrapperBaseTensor" in classes_of(tensor, "torchao"):
+            tensor = tensor._data
         elif isinstance(tensor, nn.Parameter) and type(tensor.data) is Tensor:
             tensor = tensor.data
     if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()):

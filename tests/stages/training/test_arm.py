@@ -93,3 +93,12 @@ def test_peak_memory_counts_what_is_alive_at_once():
             (torch.ones(1000) + 1).view(10, 100)
 
     assert peak_bytes(work, torch.device("cpu"), [torch.ones(250)]) == 9000
+
+
+def test_wgrad_in_bf16_and_attention_in_fp8_are_trained_and_judged(plan):
+    changes = ["recipes=[tensorwise]", "recipe.tensorwise.wgrad=bf16", "recipe.tensorwise.attention=fp8"]
+    rows, manifest, findings = run(LocalEngine(load_config([*SMALL, *changes])), "tensorwise")
+    assert [each.message for each in findings if each.status != "pass"] == []
+    assert "attention" in {each.check for each in findings}
+    assert 0.02 < rows[12]["layers/blocks.0.attention.core/output/error"] < 0.1
+    assert manifest["fp8_share"] == pytest.approx(2 / 3 * run(plan, "tensorwise")[1]["fp8_share"])

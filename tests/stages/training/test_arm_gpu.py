@@ -95,3 +95,17 @@ def test_a_fault_in_one_of_the_librarys_layers_is_located(name):
     print(failure.message)
     assert failure.message.startswith("blocks.1.mlp.down wgrad, first seen at step 20: ")
     assert failure.value == pytest.approx(0.1, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "changes"),
+    [
+        ("torchao", "rowwise_with_gw_hp", []),
+        ("native", "rowwise_with_gw_hp", []),
+        ("te", "tensorwise", ["recipe.tensorwise.dgrad=bf16", "recipe.tensorwise.wgrad=bf16"]),
+    ],
+)
+def test_wgrad_in_bf16_conforms_inside_the_model(name, recipe, changes):
+    config = load_config(["profile=commit", f"backend={name}", f"recipes=[{recipe}]", *changes])
+    plan = LocalEngine(config)
+    assert not bad(check_model(lambda each: plan.trainer(each, seed=0, backend=plan.backends[recipe]), config))

@@ -45,6 +45,8 @@ def order_for(
         tree=tree,
         sources=sources,
         accept=list(config.probes.accept),
+        attention=list(config.probes.attention),
+        blocks_in_bf16=[config.layers.first_blocks_in_bf16, config.layers.last_blocks_in_bf16],
     )
 
 
@@ -140,11 +142,19 @@ def _attested(records: Sequence[Record]) -> Manifest:
 
 def _merged(records: Sequence[Record], fp8_share: float) -> list[Finding]:
     """Of each check, the worst finding over the ranks."""
+    if any(each.fp8_flops for each in records):
+        # A pipeline's stage may hold only layers that stay in BF16.
+        records = [replace(each, findings=[f for f in each.findings if not _has_no_fp8_layer(f)]) for each in records]
     worst = worst_of_each({f"rank {each.rank}" if len(records) > 1 else "": each.findings for each in records})
     return [
         replace(each, value=fp8_share) if each.check == "audit" and each.status is Status.PASS and each.value else each
         for each in worst
     ]
+
+
+def _has_no_fp8_layer(finding: Finding) -> bool:
+    """An audit that found a fault names the layer in its details."""
+    return (finding.check, finding.status, finding.value, finding.details) == ("audit", Status.FAIL, 0.0, {})
 
 
 def _layer_metrics(records: Sequence[Record], fork: int) -> dict[int, dict[str, float]]:

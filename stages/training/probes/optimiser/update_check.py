@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.optimiser.given import gradient_of
-from fp8gate.stages.training.probes.tensors import local_values, spread
+from fp8gate.stages.training.probes.tensors import is_sharded, local_values, spread
 
 CHECK = "update"
 STEPS_FOLLOWED = 10
@@ -103,7 +103,12 @@ class UpdateCheck:
             for number, group in enumerate(optimiser.param_groups)
             for index, master in enumerate(group["params"])
             if (own := local_values(master)) is not None and (grad := gradient_of(master)) is not None
+            # torchtitan's optimiser only holds the real ones, and has no settings of its own.
+            if len(group) > 1
         ]
+        unreduced = {name for name, master, *_ in members if _is_laid_out_otherwise(master)}
+        self.ledger.doubts[CHECK] |= dict.fromkeys(sorted(unreduced), "its gradient is reduced inside the optimiser")
+        members = [member for member in members if member[0] not in unreduced]
         samples = _on_host([tensor for *_, own, grad in members for tensor in (own, grad)])
         for (name, master, group, *_), weights, gradient in zip(members, samples[::2], samples[1::2], strict=True):
             gradient = gradient / (float(scale) if isinstance(scale, Tensor) else 1.0)
@@ -179,6 +184,11 @@ def _start(optimiser: torch.optim.Optimizer, master: Any, group: Mapping[str, An
     if kind in _TORCHS_OWN:
         readings = [(bool(group.get("decoupled_weight_decay", kind is torch.optim.AdamW)), True)]
     return _Shadow(rule=_Adam(moments, count, readings), step=0)
+
+
+def _is_laid_out_otherwise(master: Any) -> bool:
+    """A DTensor's gradient may still be partial, or whole where the parameter is a shard."""
+    return is_sharded(master) and is_sharded(master.grad) and master.grad.placements != master.placements
 
 
 def _is_filled(value: object) -> bool:

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from fp8gate.kernels.accumulators import Accumulation
-from fp8gate.kernels.backends.ao import AMAX_FLOOR, CAST_CONFIGS
 from fp8gate.kernels.backends.base import CUBLAS_PROMOTION, Backend, DelayedState, accumulator_of
 from fp8gate.kernels.backends.te_backward import OVERRIDES
-from fp8gate.kernels.formats import format_of
 from fp8gate.kernels.linear import Linear, SharedLinear
-from fp8gate.kernels.recipes import BF16, GEMMS, RECIPES, ROLES_OF, WHOLE, Cast, Recipe
+from fp8gate.kernels.recipes import GEMMS, RECIPES, ROLES_OF, Recipe
+from fp8gate.stages.training.probes.taps.te_tensors import flavour_of
+from fp8gate.stages.training.probes.taps.torchao_recipe import of_float8, of_mxfp8
 from fp8gate.stages.training.probes.tensors import Unprobed, classes_of
 
 ATTENTION = "DotProductAttention"
@@ -58,6 +58,11 @@ def of_layer(layer: nn.Module, device: torch.device) -> Declared | None:
     if isinstance(layer, Linear):
         kernels: Any = layer.kernels
         return of_backend(kernels)
+    if "MXFP8Linear" in classes_of(layer, "torchao"):
+        return _of_mxfp8(layer, device)
+    weight: Any = getattr(layer.weight, "_local_tensor", layer.weight)
+    if "MXFP8TrainingWeightWrapperTensor" in classes_of(weight, "torchao"):
+        return _of_mxfp8(weight.config, device)
     return _of_torchao(layer.config, device) if "Float8Linear" in classes_of(layer, "torchao") else None
 
 
@@ -81,34 +86,15 @@ def of_transformer_engine(recipe: Any, device: torch.device) -> Declared:
     else:
         raise Unprobed(f"Transformer Engine's {type(recipe).__name__}")
     ours = replace(ours, gradient_format="e5m2" if recipe.fp8_format.name == "HYBRID" else "e4m3")
-    backward = {theirs: own for own, theirs in OVERRIDES.items()}[getattr(recipe, "backward_override", None)]
-    ours = replace(ours, dgrad=backward, wgrad=backward)
+    if getattr(recipe, "enable_2d_quantization", False):
+        ours = replace(ours, weight_block_rows=ours.block_k)
+    backward = {name: own for own, name in OVERRIDES.items()}[getattr(recipe, "backward_override", None)]
+    ours = replace(ours, flavour=flavour_of(device), dgrad=backward, wgrad=backward)
     # Each GEMM's call says how it accumulates.
     return Declared("te", ours, {}, emulated=False)
 
 
 def _of_torchao(config: Any, device: torch.device) -> Declared:
-    casts = {key: _of_torchao_cast(getattr(config, field)) for key, field in CAST_CONFIGS.items()}
-    usual = next((cast for cast in casts.values() if cast.format != BF16), None)
-    if usual is None:
-        raise Unprobed("a torchao configuration that casts nothing")
-    gradient = next((casts[key] for key in ("dgrad_gradient", "wgrad_gradient") if casts[key].format != BF16), usual)
-    changes: dict[str, Any] = {}
-    for gemm, roles in ROLES_OF.items():
-        own = {f"{gemm}_{role}": (casts[f"{gemm}_{role}"], gradient if role == "gradient" else usual) for role in roles}
-        if all(cast.format == BF16 for cast, _ in own.values()):
-            changes[gemm] = BF16
-        else:
-            changes |= {key: cast for key, (cast, like) in own.items() if cast != replace(usual, format=like.format)}
-    recipe = replace(
-        RECIPES["rowwise" if usual.block_rows else "tensorwise"],
-        flavour="fnuz" if "fnuz" in str(config.cast_config_input.target_dtype) else "ocp",
-        forward_format=str(usual.format),
-        gradient_format=str(gradient.format),
-        scale_rule="pow2" if config.round_scales_to_power_of_2 else "exact",
-        amax_floor=AMAX_FLOOR,
-        **changes,
-    )
     emulated = config.emulate or device.type != "cuda"
     modes = (config.gemm_config_output, config.gemm_config_grad_input, config.gemm_config_grad_weight)
     sums = {
@@ -116,16 +102,13 @@ def _of_torchao(config: Any, device: torch.device) -> Declared:
         for gemm, mode in zip(GEMMS, modes, strict=True)
     }
     # torchao follows a GPU's autocast only.
-    return Declared("torchao", recipe, sums, emulated, rounds_input=device.type == "cuda")
+    return Declared("torchao", of_float8(config), sums, emulated, rounds_input=device.type == "cuda")
 
 
-def _of_torchao_cast(cast: Any) -> Cast:
-    if cast.scaling_type.name == "DISABLED":
-        return Cast(format=BF16)
-    if cast.scaling_type.name != "DYNAMIC":
-        raise Unprobed(f"a torchao configuration with {cast.scaling_type.name.lower()} scaling")
-    name = format_of(torch.empty(0, dtype=cast.target_dtype)).name
-    return Cast(format=name[:4], block_rows=1 if cast.scaling_granularity.name == "AXISWISE" else WHOLE)
+def _of_mxfp8(settings: Any, device: torch.device) -> Declared:
+    emulated = settings.kernel_preference.name == "EMULATED"
+    sums = dict.fromkeys(GEMMS, Accumulation() if emulated else accumulation(device, fast=False))
+    return Declared("torchao", of_mxfp8(settings), sums, emulated, rounds_input=False)
 
 
 def accumulation(device: torch.device, *, fast: bool) -> Accumulation:
@@ -140,17 +123,17 @@ def departure(declared: Declared, ordered: Recipe) -> str | None:
     differences = [f"{key}={getattr(own, key)}" for key in DEFINING if getattr(own, key) != getattr(ordered, key)]
     if bool(own.history) != bool(ordered.history):
         differences.append(f"history={own.history}")
-    for gemm, roles in ROLES_OF.items() if not differences else ():
+    same_base = not differences
+    for gemm in GEMMS:
         if getattr(own, gemm) != getattr(ordered, gemm):
             differences.append(f"{gemm}={getattr(own, gemm)}")
-        else:
-            unlike = (role for role in roles if _cast_of(own, gemm, role) != _cast_of(ordered, gemm, role))
-            differences += [f"another cast of the {role} in {gemm}" for role in unlike]
+        elif same_base:
+            other = (role for role in ROLES_OF[gemm] if _cast_of(own, gemm, role) != _cast_of(ordered, gemm, role))
+            differences += [f"another cast of the {role} in {gemm}" for role in other]
     if not differences:
         return None
     return f"should run {ordered.name} but is configured for {own.name} with {', '.join(differences)}"
 
 
-def _cast_of(recipe: Recipe, gemm: str, role: str) -> object:
-    own = recipe.cast(gemm, role)
-    return own and (own.format(role), own.block(role))
+def _cast_of(recipe: Recipe, gemm: str, role: str) -> tuple[str, tuple[int, int]] | None:
+    return (own.format(role), own.block(role)) if (own := recipe.cast(gemm, role)) else None

@@ -2,17 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 from torch import Tensor
 
 from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Node, Source, backward_pass, on_input_gradient
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
-from fp8gate.stages.training.probes.operators import OperatorCall
+from fp8gate.stages.training.probes.operators import OperatorCall, is_being_recorded
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums, gradient_buffers
+from fp8gate.stages.training.probes.ranks.peers import Peers
 from fp8gate.stages.training.probes.tensors import local_values, sampled
 
 P = ParamSpec("P")
+
+
+class EagerHook:
+    """Compiled code, and a copy or pickle of the model, get nothing of it."""
+
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> None:
+        if not is_being_recorded() and self._function:
+            self._function(*args)
+
+    def __reduce__(self) -> tuple[type["EagerHook"], tuple[()]]:
+        return EagerHook, ()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,6 +36,7 @@ class Step:
 
     ledger: ModelLedger
     sums: GradientSums
+    peers: Peers
     open: bool = True
     paused: bool = False
     """During an evaluation or a replay."""

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source, on_input_gradient, on_output_gradient
+from fp8gate.stages.training.probes.ranks.te_sums import TeSums
 from fp8gate.stages.training.probes.taps.tap import Step, Tap
 from fp8gate.stages.training.probes.taps.te_calls import Call, Part, Product, parts_of
 from fp8gate.stages.training.probes.taps.te_tensors import is_quantised
-from fp8gate.stages.training.probes.tensors import Unprobed, local_values, sampled, tensors_in
+from fp8gate.stages.training.probes.tensors import Unprobed, local_values, sampled
 
 GEMMS = {"TN": "fprop", "NN": "dgrad", "NT": "wgrad"}
 FUNCTIONS = ("general_gemm", "general_grouped_gemm", "general_grouped_gemm_for_grouped_tensor")
@@ -92,6 +93,7 @@ class TeTap(Tap):
         self._backward: Call | None = None
         self._history: tuple[Any, Tensor] | None = None
         self._seen: set[bool] = set()
+        self._sums = TeSums(step, name, module, kind)
 
     def enter(self, call: ModuleCall) -> None:
         x = next((each for each in (*call.args, *call.kwargs.values()) if isinstance(each, Tensor)), None)
@@ -105,6 +107,7 @@ class TeTap(Tap):
 
     def leave(self, call: ModuleCall) -> None:
         own, self._forward, step = self._forward, None, self.step
+        self._sums.leave(call)
         y = call.output[0] if isinstance(call.output, tuple) else call.output
         if own is None or not (isinstance(y, Tensor) and y.requires_grad):
             return
@@ -205,6 +208,7 @@ class TeTap(Tap):
         a, b, result, added = tensors
         if type(result) not in (Tensor, nn.Parameter):
             raise Unprobed("its GEMMs write their results in FP8")
+        self._sums.see(gemm, result)
         if gemm == "wgrad":
             self._note_written(call, part, result, added)
         fast = not given["use_split_accumulator"]
@@ -217,22 +221,3 @@ class TeTap(Tap):
         if getattr(self.module, "fuse_wgrad_accumulation", False) and len(part.keys) == 1:
             now = sampled(result, self.ledger.turn)
             call.written[part.keys[0]] = now if earlier is None else now - earlier
-
-
-class TeAttentionTap(Tap):
-    """It judges nothing yet: it counts the FLOPs, and reports attention that runs in FP8."""
-
-    counts_flops = True
-
-    def leave(self, call: ModuleCall) -> None:
-        module, layout = call.module, getattr(call.module, "qkv_format", "sbhd")
-        # Queries, keys and values may come in one tensor. Sequences whose lengths are on the device count as none.
-        given = [*call.args[1:2], *(call.kwargs.get(key) for key in ("key_layer", "kv_layer", "qkv_layer"))]
-        keys, output = next(tensors_in(given), None), next(tensors_in(call.output), None)
-        if keys is not None and output is not None and keys.ndim >= 4 and "s" in layout and not self.step.in_backward():
-            self.ledger.flops[""] += 4 * output.numel() * keys.shape[layout.index("s")]
-        state = sys.modules["transformer_engine.pytorch.quantization"].FP8GlobalStateManager
-        recipes = (state.get_fp8_recipe(), getattr(module, "fp8_meta", {}).get("recipe"))
-        asked = any(getattr(recipe, key, False) for recipe in recipes for key in ("fp8_dpa", "fp8_mha"))
-        if state.is_fp8_enabled() and asked:
-            self.ledger.not_judged(self.name, "FP8 attention")

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp8gate.kernels.formats import decode_e8m0
+from fp8gate.kernels.formats import decode_e8m0, format_named
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.stages.training.probes.tensors import Unprobed, classes_of
 
 BLOCK = 128
 MX_BLOCK = 32
-DTYPES = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
+FORMATS = {"kFloat8E4M3": "e4m3", "kFloat8E5M2": "e5m2"}
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": lambda x: functional.gelu(x, approximate="tanh"),
     "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
@@ -29,10 +29,24 @@ def is_quantised(tensor: object) -> bool:
     return "QuantizedTensorStorage" in kinds and "IdentityTensorStorage" not in kinds
 
 
+def flavour_of(device: torch.device) -> str:
+    """ROCm's Transformer Engine keeps the formats' names, but writes FNUZ on an MI300. This has not run on one."""
+    on_amd = torch.version.hip and device.type == "cuda"
+    return "fnuz" if on_amd and torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx94") else "ocp"
+
+
+def unswizzled(scales: Tensor) -> Tensor:
+    """A padded grid `[rows, blocks]` from cuBLAS's order: tiles of 128 x 4, with 4 x 32 rows interleaved."""
+    rows, blocks = scales.shape
+    return scales.reshape(rows // 128, blocks // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, blocks)
+
+
 def codes_of(tensor: Any, *, transposed: bool) -> Quantised:
     """The copy that a GEMM reads: TE keeps one for each orientation."""
     kinds = classes_of(tensor, "transformer_engine")
-    dtype = DTYPES.get(getattr(getattr(tensor, "_fp8_dtype", None), "name", ""))
+    name = FORMATS.get(getattr(getattr(tensor, "_fp8_dtype", None), "name", ""))
+    fnuz = bool(torch.version.hip) and flavour_of(torch.device("cuda")) == "fnuz"
+    dtype = format_named(name + "fnuz" * fnuz).dtype if name else None
     if dtype and "Float8TensorStorage" in kinds:
         if transposed and tensor._transpose is not None and not tensor._transpose_invalid:
             data = tensor._transpose.flatten(1)
@@ -45,9 +59,12 @@ def codes_of(tensor: Any, *, transposed: bool) -> Quantised:
         rows, grid = (-(-len(data) // BLOCK), grid) if tensor._is_2D_scaled else (len(data), grid.T)
         # TE pads its grids.
         return Quantised(data.view(dtype), grid[:rows, : -(-data.shape[1] // BLOCK)])
-    if dtype and "MXFP8TensorStorage" in kinds and not getattr(tensor, "_with_gemm_swizzled_scales", False):
+    if dtype and "MXFP8TensorStorage" in kinds:
         data = tensor._columnwise_data.flatten(0, -2).T if transposed else tensor._rowwise_data.flatten(0, -2)
         grid = tensor._columnwise_scale_inv.T if transposed else tensor._rowwise_scale_inv
+        if getattr(tensor, "_with_gemm_swizzled_scales", False):
+            # The columns' scales are swizzled as the rows' of the transpose would be.
+            grid = unswizzled(grid.T.reshape(grid.shape) if transposed else grid)
         return Quantised(data.view(dtype), decode_e8m0(grid[: len(data), : data.shape[1] // MX_BLOCK]))
     raise Unprobed(f"its operands are {type(tensor).__name__}s in a layout that is not read")
 

@@ -26,6 +26,7 @@ def opened(weight: Any) -> tuple[Tensor, Quantised | None]:
     if "Float8TrainingTensor" in kinds:
         cast = Quantised(weight._data, weight._scale.reciprocal().view(1, 1))
         return cast.dequantise(), cast
+    weight = weight._data if "TrainingWeightWrapperBaseTensor" in kinds else weight
     values = (weight._tensor if "WeightWithDynamicFloat8CastTensor" in kinds else weight).detach()
     if not is_plain(values):
         raise Unprobed(f"its weight is a {type(values).__name__} whose values cannot be read")
@@ -47,10 +48,17 @@ class Weights:
         """By name, the parameters that the model holds between steps: under FSDP2, the shards."""
         self._early: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
 
-    def misgathered(self, name: str, values: Tensor, cast: Quantised | None = None) -> str | None:
-        """Each rank holds its own rows of a gathered weight to its shard, so together they check all of it."""
+    def misgathered(
+        self, name: str, values: Tensor, cast: Quantised | None = None, start: int | None = None
+    ) -> str | None:
+        """Each rank holds its own rows of a gathered weight to its shard, so together they check all of it.
+
+        `start` is the first of those rows, if `values` are one tensor-parallel part of the weight.
+        """
         shard: Any = self.trained.get(name)
-        if not is_sharded(shard) or shard.shape != values.shape or (start := first_row(shard)) is None:
+        if start is None and is_sharded(shard) and shard.shape == values.shape:
+            start = first_row(shard)
+        if start is None:
             return None
         local, _ = opened(shard.to_local())
         rows, local = slice(start, start + len(local)), local.to(values.device)

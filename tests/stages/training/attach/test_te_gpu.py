@@ -172,22 +172,22 @@ def test_a_gemm_that_is_slightly_wrong_is_located(te, loop, monkeypatch):
     assert loop.found(attachment)["layers"].message.startswith("mlp.fc2 wgrad, first seen at step 1")
 
 
-def test_fp8_attention_is_listed_and_not_counted(te, loop):
+def test_fp8_attention_is_no_pass_before_its_scales_are_primed(te, loop):
     from transformer_engine.common.recipe import DelayedScaling
 
     layer = te.TransformerLayer(
         WIDTH, 512, 2, params_dtype=torch.bfloat16, hidden_dropout=0, attention_dropout=0
     ).cuda()
-    attachment, recipe = loop.ordered(layer, "delayed", 3), DelayedScaling(fp8_dpa=True)
+    attachment, recipe = loop.ordered(layer, "delayed", 2), DelayedScaling(fp8_dpa=True)
 
     def call(x):
         with te.autocast(recipe=recipe):
             return layer(x)
 
-    loop.train(layer, 3, call=call, shape=(128, 4, WIDTH))
+    loop.train(layer, 2, call=call, shape=(128, 4, WIDTH))
     found = loop.found(attachment)
     assert found["unjudged"].status is Status.INCONCLUSIVE
-    assert "core_attention (FP8 attention)" in found["unjudged"].message
+    assert "core_attention (its delayed scales" in found["unjudged"].message
     assert 0.5 < found["audit"].value < 1, not_passed(found)
 
 

@@ -1,0 +1,1 @@
+"""What only several ranks together can show: shared scales, reduced results and replicas."""

@@ -1,0 +1,219 @@
+"""Recipes that differ by GEMM, torchao's MXFP8 layers, blocks kept in BF16, and attention, under `attach`."""
+
+import sys
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.prototype.mx_formats.utils import to_blocked
+
+from fp8gate import attach
+from fp8gate.kernels.attention.emulated import EmulatedAttention
+from fp8gate.kernels.backends import open_backend
+from fp8gate.kernels.formats import encode_e8m0
+from fp8gate.kernels.quantise import quantise
+from fp8gate.kernels.recipes import RECIPES, Cast, recipe_named
+from fp8gate.stages.tools.faults.attention import ForgetsKeysDescale
+from fp8gate.stages.training.probes.taps.te_tensors import codes_of
+from fp8gate.validation.attestation import Order, write_order
+
+TENSORWISE = RECIPES["tensorwise"]
+
+
+def layers(count=2):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(count)))
+
+
+def on_torchao(name, model=None, keep=lambda name: True):
+    config = replace(Float8LinearConfig.from_recipe_name(name), emulate=True)
+    return convert_to_float8_training(model or layers(), config=config, module_filter_fn=lambda _, name: keep(name))
+
+
+def emulated(recipe, model=None):
+    return nn.Sequential(*map(open_backend("emulated", recipe, "cpu").linear, model or layers()))
+
+
+def ordered(loop, model, recipe, **fields):
+    settings = {"interval": 1000, "include": ["*"], "exclude": []} | fields
+    write_order(loop.folder, Order(precision=recipe.name, recipe=asdict(recipe), steps=2, **settings))
+    return attach(model, output=loop.folder)
+
+
+def judged(loop, model, attachment):
+    loop.train(model, 2)
+    found = loop.found(attachment)
+    return attachment.report().verdict, found
+
+
+def not_passed(found):
+    return {check: each.message for check, each in found.items() if each.status != "pass"}
+
+
+def test_torchaos_wgrad_in_high_precision_is_read_from_its_layers(loop):
+    model = on_torchao("rowwise_with_gw_hp")
+    _, found = judged(loop, model, attach(model))
+    assert not_passed(found) == {}
+    assert (found["audit"].subject, found["audit"].value) == ("rowwise_with_gw_hp", pytest.approx(2 / 3))
+
+
+@pytest.mark.parametrize(
+    ("runs", "order", "cause"),
+    [("rowwise", "rowwise_with_gw_hp", "wgrad=fp8"), ("rowwise_with_gw_hp", "rowwise", "wgrad=bf16")],
+)
+def test_a_gemm_in_another_precision_than_ordered_fails(loop, runs, order, cause):
+    model = on_torchao(runs)
+    verdict, found = judged(loop, model, attach(model, recipe=order))
+    assert verdict == "fail"
+    assert cause in found["audit"].message
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        recipe_named("blockwise", dgrad="dequantised", wgrad="dequantised"),
+        recipe_named("tensorwise", fprop="bf16"),
+        recipe_named("rowwise", dgrad_gradient=Cast(format="e5m2"), wgrad_input=Cast(format="bf16")),
+    ],
+)
+def test_any_exceptions_pass_when_they_are_ordered(loop, recipe):
+    model = emulated(recipe)
+    assert not_passed(judged(loop, model, ordered(loop, model, recipe))[1]) == {}
+
+
+def test_a_wgrad_that_is_declared_in_bf16_and_runs_in_fp8_fails(loop):
+    model = emulated(recipe_named("rowwise", wgrad="bf16"))
+    model[1].exceptions = emulated(recipe_named("rowwise", dgrad_weight=Cast(block_rows=1)))[1].exceptions
+    verdict, found = judged(loop, model, attach(model))
+    assert verdict == "fail"
+    assert found["audit"].message.startswith("1 wgrad, first seen at step 1: should run in BF16")
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("wgrad_with_hp", [False, True])
+def test_torchaos_mxfp8_layers_are_judged(loop, wrapped, wgrad_with_hp):
+    pytest.importorskip("torchao.prototype.moe_training.mxfp8_linear")
+    from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig
+    from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+    from torchao.quantization import quantize_
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    settings = {"kernel_preference": KernelPreference.EMULATED, "wgrad_with_hp": wgrad_with_hp}
+    model = layers() if wrapped else nn.Sequential(*(MXFP8Linear(32, 32, bias=False, **settings) for _ in range(2)))
+    if wrapped:
+        quantize_(model, MXFP8TrainingOpConfig(**settings))
+    verdict, found = judged(loop, model, attach(model))
+    assert verdict == "pass", not_passed(found)
+    assert (found["audit"].subject, found["audit"].value) == ("mxfp8", pytest.approx(2 / 3 if wgrad_with_hp else 1))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_swizzled_mx_scales_are_read_as_torchao_writes_them(transposed):
+    torch.manual_seed(0)
+    cast = quantise(torch.randn(160, 224) * torch.randn(160, 224).mul(4).exp(), RECIPES["mxfp8"], "input")
+    swizzled = to_blocked(encode_e8m0(cast.descale))
+    storage = type("MXFP8TensorStorage", (SimpleNamespace,), {"__module__": "transformer_engine.pytorch"})(
+        _fp8_dtype=SimpleNamespace(name="kFloat8E4M3"),
+        _with_gemm_swizzled_scales=True,
+        _rowwise_data=cast.data.view(torch.uint8),
+        _rowwise_scale_inv=swizzled.view(256, 8),
+        _columnwise_data=cast.data.view(torch.uint8).T,
+        _columnwise_scale_inv=swizzled.view(8, 256),
+    )
+    assert torch.equal(codes_of(storage, transposed=transposed).dequantise(), cast.dequantise())
+
+
+@pytest.mark.parametrize(("converted", "verdict"), [("12", "pass"), ("123", "fail"), ("1", "fail")])
+def test_the_blocks_at_the_ends_must_stay_in_bf16(loop, converted, verdict):
+    model = nn.Sequential(*(layers(1) for _ in range(4)))
+    model = on_torchao("tensorwise", model, lambda name: name[0] in converted)
+    assert judged(loop, model, ordered(loop, model, TENSORWISE, blocks_in_bf16=[1, 1]))[0] == verdict
+
+
+class Core(nn.Module):
+    """Attention as a user's module, which says nothing of its recipe."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = lambda *args: function(*args)
+
+    def forward(self, q, k, v, causal=False):
+        return self.function(q, k, v, causal)
+
+
+class Attends(nn.Module):
+    def __init__(self, core):
+        super().__init__()
+        torch.manual_seed(0)
+        self.qkv, self.core = emulated(TENSORWISE, [nn.Linear(32, 64, bias=False)]), core
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).view(1, 64, 4, 16).transpose(1, 2).split([2, 1, 1], dim=1)
+        return self.core(q, k, v, causal=True).transpose(1, 2).reshape(x.shape)
+
+
+def test_fp8_attention_is_judged_only_if_it_is_named(loop):
+    model = Attends(Core(EmulatedAttention(TENSORWISE)))
+    verdict, found = judged(loop, model, attach(model))
+    assert (verdict, list(found["unjudged"].details["places"])) == ("inconclusive", ["core"])
+    _, found = judged(loop, model, attach(model, attention="core"))
+    assert (not_passed(found), found["attention"].status) == ({}, "pass")
+
+
+@pytest.mark.parametrize(
+    ("function", "part"),
+    [
+        (ForgetsKeysDescale(TENSORWISE), "dk"),
+        (lambda q, k, v, causal: EmulatedAttention(TENSORWISE)(q, k, v), "output"),
+        (lambda q, k, v, causal: EmulatedAttention(TENSORWISE)(q, k, v.detach(), causal), "dv"),
+    ],
+)
+def test_a_fault_in_named_attention_fails(loop, function, part):
+    model = Attends(Core(function))
+    verdict, found = judged(loop, model, attach(model, attention=["core"]))
+    assert verdict == "fail"
+    assert found["attention"].message.startswith(f"core {part}, first seen at step 1")
+
+
+def test_attention_that_is_ordered_in_fp8_must_be_seen_and_be_so(loop):
+    recipe, plain = replace(TENSORWISE, attention="fp8"), nn.functional.scaled_dot_product_attention
+    model = Attends(Core(lambda q, k, v, causal: plain(q, k, v, is_causal=causal, enable_gqa=True)))
+    assert judged(loop, model, ordered(loop, model, recipe))[0] == "inconclusive"
+    _, found = judged(loop, model, ordered(loop, model, recipe, attention=["core"]))
+    assert "should run in FP8 but ran in BF16" in found["audit"].message
+
+
+@pytest.mark.parametrize(("mask", "verdict"), [("causal", "pass"), ("no_mask", "fail"), ("padding", "inconclusive")])
+def test_a_stand_in_for_transformer_engines_attention(loop, monkeypatch, mask, verdict):
+    """It has the attributes and the layout of release 2.21's class, and always masks causally."""
+
+    def forward(self, q, k, v):
+        return (
+            EmulatedAttention(TENSORWISE)(*(x.permute(1, 2, 0, 3) for x in (q, k, v)), True)
+            .permute(2, 0, 1, 3)
+            .flatten(2)
+        )
+
+    recipe = SimpleNamespace(
+        fp8_dpa=True, delayed=lambda: True, amax_history_len=16, margin=0, fp8_format=SimpleNamespace(name="HYBRID")
+    )
+    state = SimpleNamespace(get_fp8_recipe=lambda: recipe, is_fp8_enabled=lambda: True)
+    monkeypatch.setitem(
+        sys.modules, "transformer_engine.pytorch.quantization", SimpleNamespace(FP8GlobalStateManager=state)
+    )
+    fields = {"qkv_format": "sbhd", "attn_mask_type": mask, "attention_dropout": 0.0, "softmax_scale": 0.25}
+    fields |= {"__module__": "transformer_engine.pytorch", "forward": forward, "fp8_meta": {"recipe": recipe}}
+
+    class Permutes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fused = type("DotProductAttention", (nn.Module,), fields)()
+
+        def forward(self, q, k, v, causal):
+            return self.fused(*(x.permute(2, 0, 1, 3) for x in (q, k, v))).view(64, 1, 2, 16).permute(1, 2, 0, 3)
+
+    model = Attends(Permutes())
+    assert judged(loop, model, attach(model))[0] == verdict

@@ -58,19 +58,21 @@ class Linear(SharedLinear):
             x = _as(torch.get_autocast_dtype(kind), x)
         rows = x.reshape(-1, self.in_features)
         scales = self.delayed.current() if self.delayed is not None else {}
+        recomputes = bool(scales) and not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+        if recomputes:
+            # The backward pass of a later call may have advanced the scales already.
+            scales = self._last_scales or scales
+        elif scales and not torch.compiler.is_compiling():
+            self._last_scales = scales
         y: Tensor
         if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
             y = _Fp8Gemms.apply(rows, self.weight, self, scales)
         else:
-            # A frozen layer has no backward pass in which to advance. So it does so now, unless it is recomputed.
-            advances = self.delayed is not None and self.training and torch.is_grad_enabled()
-            if advances and not torch.compiler.is_compiling():
-                advances = torch._C._current_graph_task_id() == -1
-                scales = self._last_scales = scales if advances else self._last_scales or scales
             cast_rows = self.gemms.quantise(rows, "input", scales.get("input"))
             cast_weight = self.gemms.quantise(self.weight, "weight", scales.get("weight"))
             y = self.gemms.multiply(cast_rows, cast_weight, "fprop").to(x.dtype)
-            if self.delayed is not None and advances:
+            if self.delayed is not None and self.training and torch.is_grad_enabled() and not recomputes:
+                # A frozen layer has no backward pass in which to advance.
                 seen = [amax_of(cast_rows, rows), amax_of(cast_weight, self.weight), self.delayed.scale.new_zeros(())]
                 self.delayed.push(torch.stack(seen))
         y = y.view(*x.shape[:-1], self.out_features)

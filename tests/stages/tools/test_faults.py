@@ -178,7 +178,9 @@ def test_a_fault_of_the_step_must_be_caught_under_attach_too():
     assert [_judge(case, Trial(alarm, 1.0, attached=each)).status for each in ([alarm], [])] == ["pass", "fail"]
 
 
-@pytest.mark.parametrize(("workload", "optimiser"), [("lora", "adam-in-fp8"), ("own-noise", "nesterov")])
+@pytest.mark.parametrize(
+    ("workload", "optimiser"), [("lora", "adam-in-fp8"), ("called-twice", "amsgrad"), ("own-noise", "nesterov")]
+)
 def test_a_varied_healthy_model_raises_no_alarm_in_the_loop_or_under_attach(workload, optimiser):
     trial = run_model_trial(with_workload(load_config([*SMALL, "recipes=[delayed]"]), workload, optimiser), seed=0)
     assert (trial.alarm, trial.attach_alarm) == (None, None)

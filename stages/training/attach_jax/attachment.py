@@ -1,0 +1,240 @@
+"""`attach_jax`: the checks and telemetry of an arm, around the user's own JAX training step."""
+
+import atexit
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+import jax
+
+from fp8gate.kernels.recipes import Recipe, recipe_named
+from fp8gate.stages.training.attach.attachment import EXCLUDE, INTERVAL, PROBES_KEPT
+from fp8gate.stages.training.attach_jax.checks.step_ledger import StepLedger
+from fp8gate.stages.training.attach_jax.probes import Probes
+from fp8gate.stages.training.attach_jax.records import Workload, record_of
+from fp8gate.stages.training.attach_jax.step_clock import Clock
+from fp8gate.stages.training.attach_jax.tracing import ARRAYS, NUMBERS, Arguments, Traced, trace
+from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
+from fp8gate.validation.arms import BASELINE
+from fp8gate.validation.attestation import OUTPUT_VARIABLE, Order, read_order, write_record
+from fp8gate.validation.findings import Finding, Report, Status
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def attach_jax(
+    step: Callable[P, R],
+    *,
+    recipe: str | Recipe | None = None,
+    exclude: Sequence[str] = EXCLUDE,
+    interval: int = INTERVAL,
+    output: str | os.PathLike[str] | None = None,
+) -> "AttachedStep[P, R]":
+    """Check a training step while it trains. Call the result in its place, in every process.
+
+    In a flow, the flow's settings replace `recipe`, `exclude` and `interval`. Alone, the FP8 that the step holds is
+    judged; with `recipe`, every layer that `exclude` does not match must also run that recipe. Records go to `output`,
+    by default the folder in `FP8GATE_OUTPUT`.
+    """
+    if not callable(step):
+        raise TypeError(f"attach_jax takes the function that runs a training step, not {type(step).__name__}")
+    if not (isinstance(interval, int) and interval >= 1):
+        raise ValueError(f"interval must be a whole number of steps, at least 1; got {interval!r}")
+    folder = output or os.environ.get(OUTPUT_VARIABLE)
+    order = read_order(Path(folder)) if folder else None
+    if order is None:
+        chosen = recipe_named(recipe) if isinstance(recipe, str) and recipe != BASELINE else recipe
+        precision, fields = (chosen.name, asdict(chosen)) if isinstance(chosen, Recipe) else (chosen, None)
+        patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+        order = Order(precision=precision, recipe=fields, interval=interval, include=["*"], exclude=patterns)
+    return AttachedStep(step, order, Path(folder).absolute() if folder else None)
+
+
+class AttachedStep(Generic[P, R]):
+    """Called like the step. Its public part is `report` and `close`; as a context manager, it closes on leaving."""
+
+    def __init__(self, step: Callable[P, R], order: Order, output: Path | None) -> None:
+        self.__wrapped__, self._order, self._output = step, order, output
+        self._ledger = StepLedger(order)
+        self._probes: Probes | None = None
+        self._workload, self._clock = Workload(), Clock()
+        self._steps, self._probe_seconds, self._closed = 0, 0.0, False
+        self._calls: dict[Hashable, bool] = {}
+        """By the shapes of a call's arguments, whether the values of its Python numbers can change the program."""
+        self._programs: dict[Hashable, Traced] = {}
+        """Those that were probed, by their outlines."""
+        self._latest: tuple[Sequence[Any], dict[str, Any], Any] | None = None
+        self._has_objects = False
+        self._metrics: deque[dict[str, Any]] = deque(maxlen=PROBES_KEPT)
+        self._printed: list[tuple[str, Status]] = []
+        self._pid = os.getpid()
+        atexit.register(self.close)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        if self._closed or any(isinstance(each, jax.core.Tracer) for each in leaves):
+            return self.__wrapped__(*args, **kwargs)
+        self._latest, step = None, self._steps + 1
+        self._ledger.step = step
+        shapes = tree, *map(_signature, leaves)
+        quiet = self._calls.get(shapes) is False and not (self._probes and self._probes.window)
+        if quiet and not self._is_due(step) and not self._order.degrade:
+            if all(_is_ready(each) for each in leaves):
+                self._clock.caught_up(step)
+            result = self.__wrapped__(*args, **kwargs)
+        else:
+            result = self._watched_call(shapes, leaves, args, kwargs)
+        self._steps = step
+        self._workload.count(shapes)
+        # Objects are updated in place. Other arguments would keep the old weights in memory.
+        self._latest = (args, kwargs, result) if self._has_objects else ((), {}, result)
+        if step == self._order.bf16_steps:
+            self._clock = Clock()
+        if self._order.steps is not None and step in (self._order.steps, self._order.steps + 1):
+            self._publish(final=True)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as a jitted step's `lower`."""
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def report(self) -> Report:
+        """This process's findings so far."""
+        return Report(self._findings())
+
+    def close(self) -> None:
+        """Write or print the findings. Later calls go straight to the step. It runs by itself when the process ends."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        atexit.unregister(self.close)
+        if self._steps != self._order.steps:
+            self._publish(final=True)
+        self._closed, self._latest = True, None
+
+    def _is_due(self, step: int) -> bool:
+        """Delayed scaling's second step is the first with a scale."""
+        first = self._order.bf16_steps + 1
+        regular = step > first and step % self._order.interval == 0
+        return regular or step in (1, first, first + 1, first + STEPS_TO_LEAVE_GRID, self._order.steps)
+
+    def _watched_call(self, shapes: Hashable, leaves: list[Any], args: Any, kwargs: Any) -> R:
+        """A call that is probed, that follows a probed one, or that may run a new program."""
+        ledger, step = self._ledger, self._ledger.step
+        probes = self._probes = self._probes or Probes(ledger)
+        arguments, traced, probed, waited = None, None, False, 0.0
+        with ledger.guarded():
+            known, self._calls[shapes] = shapes in self._calls, self._calls.get(shapes, False)
+            started = time.perf_counter()
+            arguments = Arguments(args, kwargs)
+            self._has_objects = bool(arguments.objects())
+            settling = probes.window is not None
+            probes.settle(arguments.flat(numbers=False))
+            due = self._is_due(step) or probes.window is not None
+            if due or not known or self._calls[shapes] or self._order.degrade:
+                traced = trace(self.__wrapped__, arguments)
+                self._calls[shapes] = not traced.numbers
+                probed = due or traced.outline() not in self._programs
+            if traced and probed:
+                self._programs.setdefault(traced.outline(), traced)
+                jax.block_until_ready([each for each in leaves if isinstance(each, jax.Array)])
+                if not settling:
+                    self._clock.caught_up(step)
+                started, inputs = time.perf_counter(), arguments.flat(numbers=traced.numbers)
+                self._workload.see(shapes, probes.replay_of(traced), inputs)
+                probes.before(traced, inputs, lambda: self._compiled_text(traced, inputs, args, kwargs))
+            elif settling:
+                self._clock.restart(step)
+            elif all(map(_is_ready, leaves)):
+                self._clock.caught_up(step)
+            waited = time.perf_counter() - started
+        if self._order.degrade and arguments and traced:
+            inputs = arguments.flat(numbers=traced.numbers)
+            result: R = arguments.deliver(traced, probes.replay_of(traced).results(list(inputs.values())))
+        else:
+            result = self.__wrapped__(*args, **kwargs)
+        self._probe_seconds += waited
+        if probed and arguments:
+            self._end_probe(probes, arguments, result)
+        return result
+
+    def _end_probe(self, probes: Probes, arguments: Arguments, result: Any) -> None:
+        ledger = self._ledger
+        with ledger.guarded():
+            results = jax.block_until_ready(arguments.results(result))
+            started = time.perf_counter()
+            probes.after(results)
+            self._probe_seconds += time.perf_counter() - started
+        if ledger.metrics:
+            self._metrics.append({"step": ledger.step, **ledger.metrics})
+            ledger.metrics = {}
+        if self._order.steps is None:
+            self._steps = ledger.step
+            self._publish(final=False)
+        self._clock.restart(ledger.step + 1)
+
+    def _compiled_text(self, traced: Traced, inputs: dict[Any, Any], args: Any, kwargs: Any) -> str:
+        """Of the step's own program if it is jitted, which the call then finds compiled."""
+        if isinstance(self.__wrapped__, jax.stages.Wrapped) and not self._has_objects:
+            lowered = self.__wrapped__.lower(*args, **kwargs)
+        else:
+            lowered = jax.jit(jax.extend.core.jaxpr_as_fun(traced.jaxpr)).lower(*inputs.values())
+        return lowered.compile().as_text() or ""
+
+    def _findings(self) -> list[Finding]:
+        probes, latest = self._probes, self._latest
+        # Another process may not be asking, and would have to take part.
+        if probes and latest and jax.process_count() == 1:
+            with self._ledger.guarded():
+                probes.look_at_results(Arguments(*latest[:2]).results(latest[2]))
+        return self._ledger.conclusions(probes.doubts() if probes else {})
+
+    def _publish(self, *, final: bool) -> None:
+        findings = self._findings()
+        if self._order.steps is None:
+            self._print(findings, final=final)
+        if self._output:
+            devices = self._probes.devices if self._probes else jax.local_devices()[:1]
+            times = self._clock.median_seconds(), self._probe_seconds
+            record = record_of(self._ledger, self._workload, devices, self._steps, times, findings, list(self._metrics))
+            try:
+                write_record(self._output, record)
+            except OSError as error:
+                print(f"fp8gate: cannot write to {self._output}: {error.strerror}", file=sys.stderr)
+
+    def _print(self, findings: list[Finding], *, final: bool) -> None:
+        """Whenever a status changes, and at the end. Every process sees the same arrays, so only the first tells."""
+        statuses = [(each.check, each.status) for each in findings]
+        if (final or statuses != self._printed) and not (self._steps and jax.process_index()):
+            self._printed = statuses
+            for each in findings:
+                print(f"fp8gate: {each.status.upper()} {each.subject}: {each.message}", file=sys.stderr)
+
+
+def _signature(leaf: Any) -> Hashable:
+    if isinstance(leaf, ARRAYS):
+        return leaf.shape, leaf.dtype
+    return type(leaf) if isinstance(leaf, NUMBERS) or not _hashable(leaf) else leaf
+
+
+def _hashable(leaf: object) -> bool:
+    try:
+        hash(leaf)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_ready(leaf: Any) -> bool:
+    return not isinstance(leaf, jax.Array) or leaf.is_deleted() or leaf.is_ready()

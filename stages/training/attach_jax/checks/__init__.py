@@ -1,0 +1,1 @@
+"""Holding the samples and the FP8 state to the oracle."""

@@ -1,0 +1,1 @@
+"""What a step computes, read from its jaxpr without running it."""

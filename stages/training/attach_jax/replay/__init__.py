@@ -1,0 +1,1 @@
+"""A second run of a step, which returns samples of its casts and GEMMs."""

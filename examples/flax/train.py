@@ -15,7 +15,7 @@ import fp8gate
 
 FP8_STATE = "_overwrite_with_gradient"
 FP8_OPS = {"ocp": nn.Fp8DirectDotGeneralOp, "fnuz": nn.NANOOFp8DotGeneralOp}
-LENGTH, HEAD_WIDTH, MICRO_BATCHES, HELD_OUT_WINDOWS = 32, 32, 2, 512
+LENGTH, HEAD_WIDTH, MICRO_BATCHES, HELD_OUT_WINDOWS = 32, 64, 2, 512
 
 
 class Block(nn.Module):

@@ -109,7 +109,7 @@ class StateRule:
             and _near(newest, factor * amax, tolerance)
             and factor < 1
         ):
-            return f"{found}: its state is multiplied by {factor:.3g}, as when scales are clipped like gradients; {OVERWRITE}"
+            return f"{found}: its state is multiplied by {factor:.5g}, as when scales are clipped like gradients; {OVERWRITE}"
         if factor is not None and round(factor) > 1 and _near(factor, round(factor), COPIED):
             return f"{found}: its state is summed over {round(factor)} micro-batches, devices or uses; {COMBINE}"
         if _near(newest, amax, tolerance):

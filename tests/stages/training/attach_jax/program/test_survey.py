@@ -1,0 +1,85 @@
+"""What is found in a step without running it."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from fp8gate.stages.training.attach_jax.program.graph import Unprobed
+from fp8gate.stages.training.attach_jax.program.survey import Survey
+from fp8gate.stages.training.attach_jax.tracing import Arguments, trace
+
+E4M3 = jnp.float8_e4m3fn
+
+
+def surveyed(step, *args):
+    traced = trace(step, Arguments(args, {}))
+    return Survey(traced.jaxpr, traced.inputs, traced.outputs)
+
+
+def survey_of(kit, model):
+    return surveyed(jax.jit(kit.step_of(model)), kit.variables_of(model), kit.batch_of(0))
+
+
+@pytest.mark.parametrize("op", ["OCP", "FNUZ"])
+def test_each_gemm_and_cast_gets_its_layer_and_role(kit, op):
+    survey = survey_of(kit, kit.Model(getattr(kit, op), getattr(kit, op)))
+    found = {(gemm.layer, gemm.kind): sorted(cast.role for cast in gemm.casts) for gemm in survey.gemms}
+    roles = {"fprop": ["input", "weight"], "dgrad": ["gradient", "weight"], "wgrad": ["gradient", "input"]}
+    due = {(layer, kind): each for layer in ("up", "down") for kind, each in roles.items()}
+    del due["up", "dgrad"]
+    assert (found, survey.unjudged) == (due, {})
+    assert {gemm.flops for gemm in survey.gemms} == {2 * kit.ROWS * kit.WIDTH * 2 * kit.WIDTH}
+    assert len(survey.states) == 6
+
+
+def scaled(x):
+    descale = jnp.abs(x).max() / 448
+    return (x / descale).astype(E4M3).astype(x.dtype) * descale
+
+
+def in_while_loop(x):
+    rounded = jax.lax.while_loop(lambda y: y.max() > 9, lambda y: scaled(y / 2), jax.lax.stop_gradient(x))
+    return x + rounded
+
+
+@pytest.mark.parametrize(
+    ("hidden", "words"),
+    [
+        (lambda x: x.astype(E4M3).astype(x.dtype), "a cast to FP8 has"),
+        (lambda x: (jax.nn.relu(x) * 16).astype(E4M3).astype(x.dtype) / 16, "no scale"),
+        (lambda x: x.astype(jnp.float8_e4m3b11fnuz).astype(x.dtype), "float8_e4m3b11fnuz"),
+        (lambda x: x.astype(jnp.float4_e2m1fn).astype(x.dtype), "float4"),
+        (lambda x: jax.lax.reduce_precision(x, 4, 3), "less than BF16"),
+        (lambda x: jnp.tanh(scaled(x)), "FP8"),
+        (lambda x: x + scaled(x) @ x.T @ x, "only one operand"),
+        (lambda x: jax.lax.cond(x.max() > 9, scaled, jnp.tanh, x), "FP8"),
+        (in_while_loop, "while loop"),
+    ],
+)
+def test_fp8_outside_a_known_gemm_is_listed(kit, hidden, words):
+    assert words in " ".join(survey_of(kit, kit.Model(between=hidden)).unjudged.values())
+
+
+def test_fp8_that_is_stored_between_steps_is_listed(kit):
+    model = kit.Model()
+
+    def step(variables, moment, x):
+        return kit.step_of(model)(variables, x), moment["mu"].astype(jnp.float32).sum()
+
+    survey = surveyed(step, kit.variables_of(model), {"mu": jnp.zeros(4, E4M3)}, kit.batch_of(0))
+    assert survey.unjudged["mu"] == "it is stored in float8_e4m3fn"
+
+
+def test_fp8_that_no_result_depends_on_does_not_count(kit):
+    survey = survey_of(kit, kit.Model(None, None, between=lambda x: (scaled(x) @ scaled(x).T, x)[1]))
+    assert (survey.casts, survey.unjudged, len(survey.gemms)) == ([], {}, 5)
+
+
+def test_a_step_that_writes_to_a_reference_is_refused():
+    weight = jax.new_ref(jnp.zeros(2))
+
+    def step(x):
+        weight[...] += x
+
+    with pytest.raises(Unprobed, match=r"jax\.Ref"):
+        surveyed(step, jnp.ones(2))

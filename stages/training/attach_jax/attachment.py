@@ -172,7 +172,8 @@ class AttachedStep(Generic[P, R]):
     def _end_probe(self, probes: Probes, arguments: Arguments, result: Any) -> None:
         ledger = self._ledger
         with ledger.guarded():
-            results = jax.block_until_ready(arguments.results(result))
+            results = arguments.results(result)
+            jax.block_until_ready([each for each in results.values() if not _is_ready(each)])
             started = time.perf_counter()
             probes.after(results)
             self._probe_seconds += time.perf_counter() - started

@@ -63,9 +63,10 @@ class Arguments:
 
     def deliver(self, traced: "Traced", arrays: Sequence[Any]) -> Any:
         """What the step would have returned, and done to the objects, had it computed these results."""
-        if count := len(self.held_by_objects()):
-            state = self._nnx.split(self.objects())[1]
-            self._nnx.update(self.objects(), jax.tree.structure(state).unflatten(arrays[-count:]))
+        if held := self.held_by_objects():
+            new, state = dict(zip(traced.outputs, arrays, strict=True)), self._nnx.split(self.objects())[1]
+            values = [new.get(path, each) for path, each in held.items()]
+            self._nnx.update(self.objects(), jax.tree.structure(state).unflatten(values))
         remaining = iter(arrays)
         return jax.tree.map(lambda each: next(remaining) if each is _AN_ARRAY else each, traced.result)
 
@@ -114,7 +115,10 @@ def _trace(step: Callable[..., Any], arguments: Arguments, *, numbers: bool) -> 
     flat, found = arguments.flat(numbers=numbers), []
 
     def flat_step(*values: Any) -> list[Any]:
-        result, results = arguments.call(step, dict(zip(flat, values, strict=True)))
+        given = dict(zip(flat, values, strict=True))
+        result, results = arguments.call(step, given)
+        # Under jax.jit an object stays as it was, and the step returns a new one.
+        results = {path: each for path, each in results.items() if each is not given.get(path)}
         found[:] = list(results), jax.tree.map(lambda each: _AN_ARRAY if isinstance(each, ARRAYS) else each, result)
         return list(results.values())
 

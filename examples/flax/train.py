@@ -106,10 +106,9 @@ def main():
         variables, optimiser_state, loss = step(variables, optimiser_state, jax.device_put(train[rows], by_window))
         print(f"step {number} | loss {float(loss):.6f}", flush=True)
     evaluate = jax.jit(loss_of, static_argnums=0)
+    own = evaluate(model, variables, held_out)
     in_bf16 = evaluate(model.clone(fp8_op=None), {"params": variables["params"]}, held_out)
-    print(
-        f"step {args.steps} | val_loss {float(evaluate(model, variables, held_out)):.6f} | val_loss_bf16 {float(in_bf16):.6f}"
-    )
+    print(f"step {args.steps} | val_loss {float(own):.6f} | val_loss_bf16 {float(in_bf16):.6f}")
 
 
 if __name__ == "__main__":

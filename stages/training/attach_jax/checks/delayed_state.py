@@ -86,7 +86,7 @@ class StateRule:
         largest = float(history.max())
         if not 0 < largest < math.inf:
             return stored.descale if stored else None
-        return 1 / float(scale_for(torch.tensor(largest), self._declared.recipe, self._role))
+        return 1 / float(scale_for(torch.tensor(largest), self._declared.recipe.base, self._role))
 
     def _wrong_scale(self, before: Row, after: Row, *histories: Floats) -> str | None:
         """flax stores the descale that the step used. Others store the next one, or its inverse."""
@@ -109,7 +109,8 @@ class StateRule:
             and _near(newest, factor * amax, tolerance)
             and factor < 1
         ):
-            return f"{found}: its state is multiplied by {factor:.5g}, as when scales are clipped like gradients; {OVERWRITE}"
+            cause = f"its state is multiplied by {factor:.5g}, as when scales are clipped like gradients"
+            return f"{found}: {cause}; {OVERWRITE}"
         if factor is not None and round(factor) > 1 and _near(factor, round(factor), COPIED):
             return f"{found}: its state is summed over {round(factor)} micro-batches, devices or uses; {COMBINE}"
         if _near(newest, amax, tolerance):

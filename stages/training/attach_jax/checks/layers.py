@@ -75,12 +75,12 @@ def _audit_gemm(ledger: StepLedger, gemm: Gemm, *, set_up: bool) -> None:
                 ledger.note("audit", name, cast.role, departure(cast, gemm, ledger.recipe, ordered=bool(precision)))
         return
     ran_in = " and ".join(sorted({PRECISIONS.get(each.dtype, each.dtype) for each in operands}))
-    if wanted and precision:
+    if wanted and precision and ledger.recipe and ledger.recipe.in_fp8(gemm.kind):
         ledger.in_bf16.add(name)
         ledger.note("audit", name, gemm.kind, f"should run in FP8 but ran in {ran_in}")
     elif precision == BASELINE and selected and ran_in != "BF16" and gemm.kind == "fprop":
         ledger.note("audit", name, gemm.kind, f"should run in BF16 but ran in {ran_in}, so this is no BF16 baseline")
-    elif not (ledger.warming_up or wanted):
+    elif not ledger.warming_up and (gemm.kind != "fprop" or not wanted):
         ledger.checked[name].add(gemm.kind)
 
 

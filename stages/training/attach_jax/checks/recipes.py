@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8gate.kernels.recipes import RECIPES, WHOLE, Recipe
+from fp8gate.kernels.recipes import RECIPES, ROLES_OF, WHOLE, Recipe
 from fp8gate.stages.training.attach_jax.program.casts import Cast
 from fp8gate.stages.training.attach_jax.program.gemms import Gemm
 
@@ -44,6 +44,10 @@ def recipe_of(gemms: list[Gemm]) -> Recipe:
 
 def departure(cast: Cast, gemm: Gemm, recipe: Recipe, *, ordered: bool) -> str | None:
     """Unless the recipe was `ordered`, each layer may choose how it scales, and the format of its gradients."""
+    own = recipe.cast(gemm.kind, cast.role) if cast.role in ROLES_OF[gemm.kind] else recipe.base
+    if own is None:
+        return f"is cast to FP8 for {gemm.kind}, where {recipe.name} keeps it in BF16"
+    recipe = own
     free = not ordered and cast.role == "gradient" and cast.format[4:] == recipe.format(cast.role)[4:]
     if cast.format != recipe.format(cast.role) and not free:
         return f"is cast to {cast.format}, where {recipe.name} has {recipe.format(cast.role)}"

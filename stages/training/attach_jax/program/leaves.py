@@ -1,10 +1,10 @@
 """The arrays that go into a step and come out of it: which are weights, which are FP8 state, and their names."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from fp8gate.stages.training.attach_jax.program.dataflow import (
     ELEMENTWISE,
@@ -114,7 +114,7 @@ class Leaves:
         for index, (path, value) in enumerate(zip(self.paths, graph.inputs, strict=True)):
             for place in alike[path[-1], value.shape] if len(path) > 1 else ():
                 other = self._output_paths[place]
-                common = len(commonprefix([path[:0:-1], other[::-1]]))
+                common = len(list(itertools.takewhile(bool, map(str.__eq__, path[:0:-1], other[::-1]))))
                 offers.append((-common, abs(len(other) - len(path)), other[0] != path[0], place, index))
         matched: dict[int, int] = {}
         taken = set()

@@ -73,7 +73,8 @@ def test_callbacks_run_once_and_tracing_is_no_step(kit):
 
 
 @pytest.mark.parametrize(
-    ("step", "words"), [(lambda x: float(x.sum()), "cannot be traced"), (lambda x: (x @ x).sum() / 2, "no backward pass")]
+    ("step", "words"),
+    [(lambda x: float(x.sum()), "cannot be traced"), (lambda x: (x @ x).sum() / 2, "no backward pass")],
 )
 def test_what_is_no_training_step_still_runs_and_never_passes(kit, step, words):
     with fp8gate.attach_jax(step) as attached:

@@ -124,10 +124,11 @@ class AttachedStep(Generic[P, R]):
         self._closed, self._latest = True, None
 
     def _is_due(self, step: int) -> bool:
-        """Delayed scaling's second step is the first with a scale."""
+        """The second step is the first with a delayed scale. FP8 that has not run yet is sought at powers of two."""
         first = self._order.bf16_steps + 1
         regular = step > first and step % self._order.interval == 0
-        return regular or step in (1, first, first + 1, first + STEPS_TO_LEAVE_GRID, self._order.steps)
+        searching = bool(self._probes and self._probes.unseen_branches) and step.bit_count() == 1
+        return regular or searching or step in (1, first, first + 1, first + STEPS_TO_LEAVE_GRID, self._order.steps)
 
     def _watched_call(self, shapes: Hashable, leaves: list[Any], args: Any, kwargs: Any) -> R:
         """A call that is probed, that follows a probed one, or that may run a new program."""
@@ -223,7 +224,7 @@ class AttachedStep(Generic[P, R]):
                 print(f"fp8gate: {each.status.upper()} {each.subject}: {each.message}", file=sys.stderr)
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: Any) -> Any:
     if isinstance(leaf, ARRAYS):
         return leaf.shape, leaf.dtype
     return type(leaf) if isinstance(leaf, NUMBERS) or not _hashable(leaf) else leaf
@@ -238,4 +239,4 @@ def _hashable(leaf: object) -> bool:
 
 
 def _is_ready(leaf: Any) -> bool:
-    return not isinstance(leaf, jax.Array) or leaf.is_deleted() or leaf.is_ready()
+    return not hasattr(leaf, "is_ready") or leaf.is_deleted() or leaf.is_ready()

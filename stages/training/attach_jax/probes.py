@@ -1,12 +1,13 @@
 """The work around a probed call: the replay before it, and the look at its state and weights after it."""
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
 
 from fp8gate.kernels.recipes import RECIPES
-from fp8gate.stages.training.attach_jax.checks.compiled import fp8_gemms
+from fp8gate.stages.training.attach_jax.checks.compiled import hardware_outcome
 from fp8gate.stages.training.attach_jax.checks.layers import audit, judge_arithmetic
 from fp8gate.stages.training.attach_jax.checks.recipes import JaxRecipe
 from fp8gate.stages.training.attach_jax.checks.state_window import Complaint, StateWindow
@@ -17,6 +18,7 @@ from fp8gate.stages.training.attach_jax.program.leaves import Path
 from fp8gate.stages.training.attach_jax.replay.replay import Replay, fetch, fingerprints
 from fp8gate.stages.training.attach_jax.tracing import Traced
 from fp8gate.stages.training.probes.ledger import LAYERS_NAMED, STEPS_TO_LEAVE_GRID
+from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Status
 from fp8gate.validation.wording import some
 
@@ -43,6 +45,12 @@ class Probes:
         self._weights: dict[Path, tuple[int, int | None]] = {}
         """Since when each has had which fingerprint."""
         self._compiled: set[Replay] = set()
+        self._branches: dict[tuple[str, int], bool] = {}
+        """By FP8 GEMM, whether a probe saw it run. One in a `lax.cond` need not."""
+
+    @property
+    def unseen_branches(self) -> list[str]:
+        return list(dict.fromkeys(layer for (layer, _), seen in self._branches.items() if not seen))
 
     def replay_of(self, traced: Traced) -> Replay:
         if (key := traced.identity()) not in self._replays:
@@ -78,8 +86,14 @@ class Probes:
             state = fetch({path: inputs[path] for path in replay.state})
             self.window = StateWindow(replay, JaxRecipe(recipe=recipe), state, weights)
         window = self.window
+        if ledger.order.precision != BASELINE:
+            for place, gemm in enumerate(each for each in replay.survey.gemms if each.in_fp8):
+                self._branches[gemm.layer, place] = self._branches.get((gemm.layer, place), False) or gemm in gemms
         if not gemms:
             return
+        for cast in replay.in_gradient_norm:
+            leak = "its amax history is summed into a norm that the update uses; clip the weights' gradients alone"
+            ledger.note("scales", cast.layer, cast.role, leak)
         first = self._first_fp8_step = self._first_fp8_step or ledger.step
 
         def is_unprimed(cast: Cast) -> bool:
@@ -93,7 +107,7 @@ class Probes:
             ledger.emulated = True
         elif replay not in self._compiled:
             self._compiled.add(replay)
-            self._read_compiled(compiled_text(), sum(gemm.in_fp8 for gemm in replay.survey.gemms))
+            self._read_compiled(compiled_text(), [gemm for gemm in replay.survey.gemms if gemm.in_fp8])
 
     def after(self, results: Mapping[Path, Any]) -> None:
         if (window := self.window) is None or self.replay is None:
@@ -120,6 +134,9 @@ class Probes:
         if waiting := [name for name, judged in self._state_judged.items() if not judged]:
             cause = "no step with finite tensors was seen to update the weights and hand this state on"
             found["scales"] = Status.INCONCLUSIVE, f"not judged: {some(waiting, LAYERS_NAMED)}; {cause}"
+        if unseen := self.unseen_branches:
+            cause = "in a branch of lax.cond that no probe has seen run; shorten the interval"
+            found["branches"] = Status.INCONCLUSIVE, f"not judged: FP8 in {some(unseen, LAYERS_NAMED)}, {cause}"
         if self._accumulates and not self._moved:
             found["masters"] = Status.INCONCLUSIVE, "no weight has changed yet; give each step the last one's results"
         return found
@@ -154,17 +171,11 @@ class Probes:
             name = replay.survey.weights[replay.traced.inputs.index(path)]
             self._ledger.note("finite", name, "weight", "holds NaN or infinity")
 
-    def _read_compiled(self, hlo: str, traced: int) -> None:
-        real = fp8_gemms(hlo)
-        message = f"the compiled program holds {real} FP8 GEMMs, for {traced} in the step"
-        if real >= traced:
-            self._ledger.remarks.setdefault("hardware", (Status.PASS, message))
-        else:
-            self._ledger.emulated = True
-            self._ledger.remarks["hardware"] = (
-                Status.WARN,
-                f"{message}: XLA widened some, so the run counts as emulated",
-            )
+    def _read_compiled(self, hlo: str, gemms: list[Gemm]) -> None:
+        status, message = hardware_outcome(hlo, gemms, os.environ.get("XLA_FLAGS", ""))
+        self._ledger.emulated |= status is not Status.PASS
+        earlier = self._ledger.remarks.get("hardware", (status, message))
+        self._ledger.remarks["hardware"] = max(earlier, (status, message), key=lambda each: list(Status).index(each[0]))
 
 
 def _is_deleted(array: Any) -> bool:

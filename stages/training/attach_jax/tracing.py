@@ -52,10 +52,10 @@ class Arguments:
         entries = [(path, flat.get(path, each)) for path, each in self._entries]
         if held := self.held_by_objects():
             definition, state = self._nnx.split(self.objects())
-            copies = iter(self._nnx.merge(definition, jax.tree.structure(state).unflatten([flat[at] for at in held])))
+            copies = iter(self._nnx.merge(definition, _refilled(state, [flat[at] for at in held])))
             pairs = zip(entries, self._entries, strict=True)
             entries = [(path, next(copies) if self._is_object(own) else each) for (path, each), (_, own) in pairs]
-        values = self._tree.unflatten([each for _, each in entries])
+        values = jax.tree.unflatten(self._tree, [each for _, each in entries])
         result = step(
             *values[: self._count], **dict(zip(self._names[self._count :], values[self._count :], strict=True))
         )
@@ -66,7 +66,7 @@ class Arguments:
         if held := self.held_by_objects():
             new, state = dict(zip(traced.outputs, arrays, strict=True)), self._nnx.split(self.objects())[1]
             values = [new.get(path, each) for path, each in held.items()]
-            self._nnx.update(self.objects(), jax.tree.structure(state).unflatten(values))
+            self._nnx.update(self.objects(), _refilled(state, values))
         remaining = iter(arrays)
         return jax.tree.map(lambda each: next(remaining) if each is _AN_ARRAY else each, traced.result)
 
@@ -112,7 +112,7 @@ def trace(step: Callable[..., Any], arguments: Arguments) -> Traced:
 
 
 def _trace(step: Callable[..., Any], arguments: Arguments, *, numbers: bool) -> Traced:
-    flat, found = arguments.flat(numbers=numbers), []
+    flat, found = arguments.flat(numbers=numbers), list[Any]()
 
     def flat_step(*values: Any) -> list[Any]:
         given = dict(zip(flat, values, strict=True))
@@ -124,6 +124,10 @@ def _trace(step: Callable[..., Any], arguments: Arguments, *, numbers: bool) -> 
 
     jaxpr = jax.make_jaxpr(flat_step)(*flat.values())
     return Traced(jaxpr, list(flat), found[0], found[1], numbers)
+
+
+def _refilled(tree: Any, leaves: Sequence[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def _outline(equation: Any) -> Hashable:

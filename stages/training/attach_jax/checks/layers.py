@@ -17,7 +17,7 @@ from fp8gate.stages.training.attach_jax.program.graph import Unprobed
 from fp8gate.stages.training.attach_jax.program.survey import Survey
 from fp8gate.stages.training.attach_jax.replay.replay import Sampled
 from fp8gate.stages.training.probes.gemm_check import Reading
-from fp8gate.stages.training.probes.ledger import LEAST_GAIN
+from fp8gate.stages.training.probes.ledger import COARSE_ERROR, LEAST_GAIN
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Status
 
@@ -146,7 +146,7 @@ def _judge_cast(
     if not worst.gain >= LEAST_GAIN:
         loss = f"{cast.layer} {cast.role} keeps {worst.gain:.0%} of its signal at step {ledger.step}"
         ledger.remarks.setdefault("priming", (Status.WARN, f"{loss}: delayed scaling starts with an empty history"))
-    return replace(worst, error=0.0, gain=1.0)
+    return worst if worst.error <= COARSE_ERROR / 2 else replace(worst, error=0.0, gain=1.0)
 
 
 def _at(index: tuple[int, ...]) -> str:

@@ -36,6 +36,8 @@ class Cast:
     """What multiplies the source on its way to the conversion."""
     scale: Scaling
     """The one of them that is no constant."""
+    rounding: list[Node]
+    """What clamps or rounds the scaled values before the conversion. The cast's check sees their effect."""
     saturates: bool
     state: State | None = None
     """None if the scale comes from the tensor's own amax."""
@@ -65,7 +67,8 @@ def cast_at(node: Node, leaves: Leaves) -> Cast:
         if constant and stripped(constant.tensor, RESHAPES) is scalings[-1].node.outputs[0]:
             scalings.append(constant)
     saturates = any(each.kind in _LIMITS for each in between) or stripped(scale.tensor).made_by in _LIMITS
-    cast = Cast(node, scale.tensor, scalings, scale, saturates, block=scale.tensor.size // distinct(scale.factor))
+    cast = Cast(node, scale.tensor, scalings, scale, between, saturates)
+    cast.block = scale.tensor.size // distinct(scale.factor)
     if scale.roots.histories or not scale.roots.amaxes:
         _find_state(cast, leaves)
     else:

@@ -114,7 +114,7 @@ class Roots:
 
 def roots_of(value: Value) -> Roots | None:
     """None for a value that depends on a tensor in any other way than through its amax."""
-    amaxes, histories, leaves = set(), set(), set()
+    amaxes, histories, leaves = set[Value](), set[Value](), set[Value]()
     pending, seen = [(value, False)], set()
     while pending:
         if (entry := pending.pop()) in seen:

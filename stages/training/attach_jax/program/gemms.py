@@ -71,7 +71,7 @@ class Gemm:
         left, right = self.node.inputs[:2]
         params = self.node.params
         if self.node.kind == "conv_general_dilated":
-            return right.size // right.shape[params["dimension_numbers"].rhs_spec[0]]
+            return right.size // right.shape[int(params["dimension_numbers"].rhs_spec[0])]
         ragged = params.get("ragged_dot_dimension_numbers")
         (axes, _), _ = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
         return math.prod(left.shape[axis] for axis in axes)

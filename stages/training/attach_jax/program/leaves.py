@@ -64,7 +64,7 @@ class Leaves:
 
     def updated_from(self, gradient: Value) -> set[int]:
         """The inputs whose next value takes this in, element by element."""
-        reached = set(downstream([gradient], _keeps_elements))
+        reached = set(downstream([gradient], keeps_elements))
         return {index for index, place in self.returned.items() if self.graph.outputs[place] in reached}
 
     def state(self, histories: Sequence[Value], scales: Sequence[Value]) -> State | None:
@@ -125,14 +125,14 @@ class Leaves:
         for index, value in enumerate(graph.inputs):
             if index not in matched and "float" in value.dtype:
                 free = [at for at, each in enumerate(graph.outputs) if at not in taken and each.shape == value.shape]
-                reached = set(downstream([value], _keeps_elements)) if free else set()
+                reached = set(downstream([value], keeps_elements)) if free else set()
                 if places := [at for at in free if graph.outputs[at] in reached]:
                     matched[index] = places[0]
                     taken.add(places[0])
         return matched
 
 
-def _keeps_elements(node: Node, value: Value) -> bool:
+def keeps_elements(node: Node, value: Value) -> bool:
     if node.kind == "reduce_sum":
         # Over micro-batches or tiles.
         return len(node.outputs[0].shape) > 1

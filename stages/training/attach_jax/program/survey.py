@@ -13,10 +13,10 @@ from fp8gate.stages.training.attach_jax.program.dataflow import (
     PLAIN,
     PRODUCTS,
     data_sources,
+    downstream,
     flax_op,
     is_narrow,
     is_plain,
-    measured_by,
     rounds_below_bf16,
     scaling_of,
     spread,
@@ -33,7 +33,7 @@ from fp8gate.stages.training.attach_jax.program.graph import (
     nodes_of,
     sources_of,
 )
-from fp8gate.stages.training.attach_jax.program.leaves import Leaves, Path, State
+from fp8gate.stages.training.attach_jax.program.leaves import Leaves, Path, State, keeps_elements
 
 SIDE_EFFECTS = {"debug_callback", "debug_print", "io_callback"}
 """A replay leaves these out."""
@@ -72,6 +72,25 @@ class Survey:
         state = {index for each in self.states for index in (each.history, each.scale)}
         kept = (read & self.leaves.returned.keys() | self.weights.keys()) - state
         return sorted(at for at in kept if at is not None and "_overwrite_with_gradient" not in self.leaves.paths[at])
+
+    def in_gradient_norm(self) -> list[Cast]:
+        """Casts whose amax history is summed into a number that the new weights depend on."""
+        graph, returned = self.graph, self.leaves.returned
+        weights = {graph.outputs[returned[index]] for index in self.weights if index in returned}
+
+        def reaches_weights(start: Value) -> bool:
+            # A test such as whether all is finite may decide that a step is skipped.
+            return not weights.isdisjoint(downstream([start], lambda node, _: node.outputs[0].dtype != "bool"))
+
+        def holds_history(node: Node, value: Value) -> bool:
+            return (node.kind == "scatter" or keeps_elements(node, value)) and node.outputs[0].dtype != "bool"
+
+        def is_summed(history: Value) -> bool:
+            elements = downstream([history], holds_history)
+            sums = (node.outputs[0] for each in elements for node in each.live_users if node.kind == "reduce_sum")
+            return any(each.size == 1 and "float" in each.dtype and reaches_weights(each) for each in sums)
+
+        return [cast for state, cast in self.states.items() if is_summed(graph.inputs[state.history])]
 
     def _require_pure(self) -> None:
         values = [*self.graph.inputs, *(each for node in nodes_of(self.graph) for each in node.inputs if not each.node)]
@@ -112,25 +131,30 @@ class Survey:
         self._assign(gemm, side, "input" if weight is None else "weight", "input")
 
     def _name_backward(self, gemm: Gemm, forward: Gemm | None) -> None:
-        operands = [
-            route.cast.source if route else each for each, route in zip(gemm.node.inputs, gemm.routes, strict=False)
-        ]
+        """`forward` is the fprop that shares its FP8 state, if it has any."""
+        pairs = zip(gemm.node.inputs, gemm.routes, strict=False)
+        operands = [route.cast.source if route else each for each, route in pairs]
         weights = [self.leaves.weight_in(each) for each in operands]
         if sides := [side for side in (1, 0) if weights[side] in self.weights]:
             gemm.kind, gemm.weight, side, role = "dgrad", weights[sides[0]], sides[0], "weight"
         else:
-            updated = self.leaves.updated_from(gemm.node.outputs[0]) & self.weights.keys()
-            gemm.weight = forward.weight if forward else min(updated) if len(updated) == 1 else None
-            gemm.kind, role = "wgrad", "input"
-            marks = [
-                (_is_saved(each), "e5m2" not in (route.cast.format if route else ""))
-                for each, route in zip(operands, gemm.routes, strict=True)
-            ]
-            side = int(marks[1] >= marks[0])
-            if forward and forward.weight is None and forward.casts[-1].state in {c.state for c in gemm.casts}:
+            gemm.kind, gemm.weight, role = "wgrad", forward.weight if forward else self._trained_by(gemm), "input"
+            narrower = [bool(route and route.cast.format.startswith("e4m3")) for route in gemm.routes]
+            side = int((_is_saved(operands[1]), narrower[1]) >= (_is_saved(operands[0]), narrower[0]))
+            # In a product of two activations, the second stands for the weight.
+            if forward and forward.weight is None and forward.casts[-1].state in {each.state for each in gemm.casts}:
                 gemm.kind = "dgrad"
         gemm.layer = self.weights[gemm.weight] if gemm.weight is not None else forward.layer if forward else ""
         self._assign(gemm, side, role, "gradient")
+
+    def _trained_by(self, wgrad: Gemm) -> int | None:
+        """An optimiser that orthogonalises passes the gradient on, element by element, only to its momentum."""
+        updated = self.leaves.updated_from(wgrad.node.outputs[0])
+        names = [f".{self.leaves.name(index)}" for index in updated]
+        found = updated & self.weights.keys() or {
+            index for index, layer in self.weights.items() if any(name.endswith(f".{layer}") for name in names)
+        }
+        return min(found) if len(found) == 1 else None
 
     def _assign(self, gemm: Gemm, side: int, role: str, other_role: str) -> None:
         if not gemm.layer and (gemm.casts or gemm.unjudged):
@@ -142,23 +166,15 @@ class Survey:
 
     def _list_unjudged(self) -> None:
         """Every narrow value must lie on the way from a judged cast to a judged GEMM."""
-        claimed = {cast.node for cast in self.casts}
+        claimed = {node for cast in self.casts for node in (cast.node, *cast.rounding)}
         carried: set[Value] = set()
         for gemm in self.gemms:
             if gemm.unjudged:
                 self.unjudged.setdefault(f"{gemm.layer} {gemm.kind}".strip(), gemm.unjudged)
-            elif gemm.weight is not None and not gemm.casts and any(map(self._rounded_by_hand, gemm.node.inputs[:2])):
+            elif gemm.kind == "fprop" and gemm.layer and not gemm.casts and _is_rounded_by_hand(gemm):
                 self.unjudged.setdefault(gemm.layer, "its weight is rounded by hand, which may stand for FP8")
             claimed.add(gemm.node)
             carried |= {value for route in gemm.routes if route for value in route.values}
-        for cast in self.casts:
-            # A cast's own check sees whatever it does to the scaled values.
-            ends = {scaling.node.outputs[0] for scaling in cast.scalings}
-            claimed |= {
-                each.node
-                for each in spread(cast.node.inputs, lambda v, e=ends: [] if v in e else sources_of(v))
-                if each.node
-            }
         for node in self._nodes:
             if node not in claimed and carried.isdisjoint(node.outputs) and (why := _narrow_work(node, carried)):
                 self.unjudged.setdefault(self._place(node), why)
@@ -167,17 +183,6 @@ class Survey:
                 self.unjudged.setdefault(".".join(path[1:]) or path[0], f"it is stored in {value.dtype}")
         if any(is_narrow(value.dtype) for value in self.graph.outputs):
             self.unjudged.setdefault("a result of the step", "it is stored in FP8 or narrower")
-
-    def _rounded_by_hand(self, operand: Value) -> bool:
-        def step(value: Value) -> list[Value]:
-            return data_sources(value)[: 1 if value.links else None] if not measured_by(value) else []
-
-        return self.leaves.weight_in(operand) is not None and any(
-            each.made_by in _BY_HAND and each.size == operand.size
-            for each in spread(
-                [operand], lambda v: step(v) if not v.node or v.made_by in ELEMENTWISE | PLAIN | MOVES else []
-            )
-        )
 
     def _place(self, node: Node) -> str:
         """The layer whose weight it works on, or else its scope, or else its line."""
@@ -190,6 +195,14 @@ class Survey:
             frame = next(f for f in node.equation.source_info.traceback.frames if "-packages" not in f.file_name)
             return f"{frame.file_name.rpartition('/')[2]}:{frame.line_num}"
         return node.kind
+
+
+def _is_rounded_by_hand(fprop: Gemm) -> bool:
+    def step(value: Value) -> list[Value]:
+        return data_sources(value) if not value.node or value.made_by in ELEMENTWISE | PLAIN | MOVES else []
+
+    weight = fprop.node.inputs[fprop.weight_side]
+    return any(each.made_by in _BY_HAND and each.size == weight.size for each in spread([weight], step))
 
 
 def _is_saved(operand: Value) -> bool:

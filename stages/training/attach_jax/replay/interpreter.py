@@ -43,7 +43,7 @@ class Interpreter:
         self._truncating = {cast.node for cast in survey.casts if degraded and cast.role != "weight"}
         self._casts = {cast.node: cast for cast in survey.casts}
         self._gemms = {gemm.node: gemm for gemm in survey.gemms if gemm.in_fp8}
-        sites = [*self._casts, *self._gemms, *dict.fromkeys(gemm.node.body for gemm in survey.gemms)]
+        sites: list[Node | Body] = [*self._casts, *self._gemms, *dict.fromkeys(gemm.node.body for gemm in survey.gemms)]
         sites += [node.body for node in self._casts]
         self.keys: dict[Node | Body, str] = {site: str(index) for index, site in enumerate(dict.fromkeys(sites))}
         """A body's sample says whether it ran."""
@@ -103,6 +103,9 @@ class Interpreter:
         if (cast := self._casts.get(node)) is None:
             return {}
         data = self._values[node.outputs[0]]
+        if jax.default_backend() != "cpu":
+            # Otherwise XLA may cast again inside the GEMM, rounding ties another way, or drop a cast that is undone.
+            data = self._values[node.outputs[0]] = jax.lax.optimization_barrier(data)
         descale = descale_of(cast.scalings + cast.folded, self._values, len(cast.source.shape))
         if cast.source.shape != data.shape:
             descale = _reshaped(descale, self._values[cast.source], data.shape)
@@ -183,7 +186,7 @@ def _bind(node: Node, inputs: Sequence[Any]) -> list[Any]:
     if node.kind == BARRIER:
         return [jax.lax.optimization_barrier(inputs[0]) if "float" in node.inputs[0].dtype else inputs[0]]
     if node.kind == PLACEMENT:
-        place = jax.sharding.reshard if node.sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+        place: Any = jax.sharding.reshard if node.sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
         return [place(inputs[0], node.sharding)]
     primitive = node.equation.primitive
     params = primitive.get_bind_params(node.equation.params)

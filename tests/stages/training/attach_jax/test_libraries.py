@@ -131,3 +131,48 @@ def test_a_straight_through_cast_over_bare_arrays(kit):
         return weight - 0.1 * jax.grad(loss)(weight), None
 
     kit.expect(kit.train(step, jnp.asarray(kit.batch_of(9)[:16]), recipe="tensorwise"), "pass", "1 of 1")
+
+
+@pytest.mark.slow
+def test_fp8_in_a_branch_passes_only_once_a_probe_has_seen_it_run(kit):
+    variables, in_fp8, in_bf16 = (
+        kit.variables_of(kit.Model()),
+        kit.step_of(kit.Model()),
+        kit.step_of(kit.Model(None, None)),
+    )
+
+    def warm_up(variables, x):
+        return variables | in_bf16({"params": variables["params"]}, x)[0]
+
+    def step(variables, x, number):
+        return jax.lax.cond(number < 3, warm_up, lambda *given: in_fp8(*given)[0], variables, x)
+
+    with fp8gate.attach_jax(jax.jit(step)) as attached:
+        for number in range(5):
+            variables = attached(variables, kit.batch_of(number), number)
+            kit.expect(attached.report(), "inconclusive" if number < 3 else "pass")
+
+
+class Twice(nn.Module):
+    op: object
+
+    @nn.compact
+    def __call__(self, x):
+        layer = Layer(self.op, name="shared")
+        return layer(layer(x)[0])[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "verdict"), [(nn.fp8_ops.fp32_max_grad, "pass"), (jnp.float32, "fail")])
+def test_a_layer_that_is_used_twice_needs_flaxs_type_that_adds_by_maximum(kit, dtype, verdict):
+    model = Twice(kit.OCP)
+
+    def step(variables, x):
+        def as_type(state, dtype):
+            return jax.tree.map(lambda each: jax.lax.convert_element_type(each, dtype), state)
+
+        typed = variables | {kit.STATE: as_type(variables[kit.STATE], dtype)}
+        gradients = jax.grad(functools.partial(kit.loss_of, model))(typed, x)
+        return kit.updated(variables, gradients, lambda _, new: as_type(new, jnp.float32)), None
+
+    kit.expect(kit.train(jax.jit(step), kit.variables_of(model)), verdict, "shared.dense")

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 from fp8gate.stages.training.attach_jax.program.graph import Unprobed
@@ -46,7 +47,7 @@ def in_while_loop(x):
     ("hidden", "words"),
     [
         (lambda x: x.astype(E4M3).astype(x.dtype), "a cast to FP8 has"),
-        (lambda x: (jax.nn.relu(x) * 16).astype(E4M3).astype(x.dtype) / 16, "no scale"),
+        (lambda x: (jnp.sin(x) * 16).astype(E4M3).astype(x.dtype) / 16, "no scale"),
         (lambda x: x.astype(jnp.float8_e4m3b11fnuz).astype(x.dtype), "float8_e4m3b11fnuz"),
         (lambda x: x.astype(jnp.float4_e2m1fn).astype(x.dtype), "float4"),
         (lambda x: jax.lax.reduce_precision(x, 4, 3), "less than BF16"),
@@ -83,3 +84,31 @@ def test_a_step_that_writes_to_a_reference_is_refused():
 
     with pytest.raises(Unprobed, match=r"jax\.Ref"):
         surveyed(step, jnp.ones(2))
+
+
+@pytest.mark.parametrize(("clips_with", "count"), [("everything", 6), ("params", 0)])
+def test_histories_in_the_norm_that_clips_the_weights_gradients_are_found(kit, clips_with, count):
+    model = kit.Model()
+
+    def step(variables, x):
+        gradients = jax.grad(lambda each: kit.loss_of(model, each, x))(variables)
+        norms = {"everything": optax.tree.norm(gradients), "params": optax.tree.norm(gradients["params"])}
+        clipped = jax.tree.map(lambda each: each / jnp.maximum(norms[clips_with], 1), gradients["params"])
+        new = kit.updated(variables, gradients | {"params": clipped})
+        return jax.tree.map(lambda *both: jnp.where(jnp.isfinite(norms["everything"]), *both), new, variables), norms
+
+    assert len(surveyed(step, kit.variables_of(model), kit.batch_of(0)).in_gradient_norm()) == count
+
+
+def test_a_wgrad_is_known_by_its_momentum_under_muon(kit):
+    model, optimiser = kit.Model(None, None), optax.contrib.muon(0.1)
+    variables = kit.variables_of(model)
+
+    def step(variables, state, x):
+        updates, state = optimiser.update(
+            jax.grad(lambda each: kit.loss_of(model, each, x))(variables), state, variables
+        )
+        return optax.apply_updates(variables, updates), state
+
+    survey = surveyed(step, variables, optimiser.init(variables), kit.batch_of(0))
+    assert sorted(gemm.layer for gemm in survey.gemms if gemm.kind == "wgrad") == ["down", "up"]

@@ -33,7 +33,7 @@ def main(width="2048", layers="4", tokens="16384"):
         """The loop reads each loss, so that no work of the host hides behind the device's."""
         started = time.perf_counter()
         for _ in range(steps):
-            *state[:], loss = step(*state, batch)
+            *state[:], loss, _ = step(*state, batch)
             float(loss)
         return time.perf_counter() - started
 

@@ -62,7 +62,7 @@ def train_step(model, optimiser, variables, optimiser_state, micro_batches):
     new = {"params": optax.apply_updates(variables["params"], updates)}
     if FP8_STATE in variables:
         new[FP8_STATE] = jax.tree.map(lambda each: each.max(0), gradients[FP8_STATE])
-    return new, optimiser_state, losses.mean()
+    return new, optimiser_state, losses.mean(), optax.tree.norm(mean)
 
 
 def windows():
@@ -103,8 +103,9 @@ def main():
 
     order = np.random.default_rng(args.seed).integers(len(train), size=(args.steps, MICRO_BATCHES, args.batch))
     for number, rows in enumerate(order, start=1):
-        variables, optimiser_state, loss = step(variables, optimiser_state, jax.device_put(train[rows], by_window))
-        print(f"step {number} | loss {float(loss):.6f}", flush=True)
+        batch = jax.device_put(train[rows], by_window)
+        variables, optimiser_state, loss, norm = step(variables, optimiser_state, batch)
+        print(f"step {number} | loss {float(loss):.6f} | grad_norm {float(norm):.6f}", flush=True)
     evaluate = jax.jit(loss_of, static_argnums=0)
     own = evaluate(model, variables, held_out)
     in_bf16 = evaluate(model.clone(fp8_op=None), {"params": variables["params"]}, held_out)

@@ -124,7 +124,9 @@ class Survey:
                 self._name_backward(gemm, next((by_state[c.state] for c in gemm.casts if c.state in by_state), None))
 
     def _name_forward(self, gemm: Gemm) -> None:
-        weights = [self.leaves.weight_in(each) for each in gemm.node.inputs[:2]]
+        # `einsum` also writes a norm's elementwise scale as a product.
+        matrices = [each if gemm.depth > 1 and len(each.shape) > 1 else None for each in gemm.node.inputs[:2]]
+        weights = [self.leaves.weight_in(each) if each else None for each in matrices]
         gemm.weight_side = side = 0 if weights[1] is None and weights[0] is not None else 1
         if (weight := weights[side]) is not None:
             gemm.weight, gemm.layer = weight, self.weights.setdefault(weight, self.leaves.name(weight))

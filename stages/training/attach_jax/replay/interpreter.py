@@ -96,16 +96,19 @@ class Interpreter:
         if node in self._truncating:
             bits = jax.lax.bitcast_convert_type(inputs[0].astype(jnp.float32), jnp.int32) & -(1 << (23 - KEPT_BITS))
             inputs = [jax.lax.bitcast_convert_type(bits, jnp.float32)]
-        self._values.update(zip(node.outputs, _bind(node, inputs), strict=True))
+        if node in self._gemms and jax.default_backend() == "cpu":
+            # In some layouts XLA's CPU backend adds in the result's type, which says nothing about the trainer.
+            results = [_bind(node, inputs, preferred_element_type=np.dtype("float32"))[0].astype(node.outputs[0].dtype)]
+        else:
+            results = _bind(node, inputs)
+        self._values.update(zip(node.outputs, results, strict=True))
         for place, value in enumerate(node.outputs):
             if value in self._giver:
                 self._shadows[value] = _follow(node, place, self._shadows[self._giver[value]], inputs[1:])
         if (cast := self._casts.get(node)) is None:
             return {}
-        data = self._values[node.outputs[0]]
-        if jax.default_backend() != "cpu":
-            # Otherwise XLA may cast again inside the GEMM, rounding ties another way, or drop a cast that is undone.
-            data = self._values[node.outputs[0]] = jax.lax.optimization_barrier(data)
+        # Otherwise XLA may cast again inside the GEMM, rounding ties another way, or drop a cast that is undone.
+        data = self._values[node.outputs[0]] = jax.lax.optimization_barrier(self._values[node.outputs[0]])
         descale = descale_of(cast.scalings + cast.folded, self._values, len(cast.source.shape))
         if cast.source.shape != data.shape:
             descale = _reshaped(descale, self._values[cast.source], data.shape)
@@ -182,14 +185,14 @@ class Interpreter:
         return results, shadows, samples
 
 
-def _bind(node: Node, inputs: Sequence[Any]) -> list[Any]:
+def _bind(node: Node, inputs: Sequence[Any], **changes: Any) -> list[Any]:
     if node.kind == BARRIER:
         return [jax.lax.optimization_barrier(inputs[0]) if "float" in node.inputs[0].dtype else inputs[0]]
     if node.kind == PLACEMENT:
         place: Any = jax.sharding.reshard if node.sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
         return [place(inputs[0], node.sharding)]
     primitive = node.equation.primitive
-    params = primitive.get_bind_params(node.equation.params)
+    params = primitive.get_bind_params(node.params | changes)
     results = primitive.bind(*inputs, **params)
     return list(results) if primitive.multiple_results else [results]
 

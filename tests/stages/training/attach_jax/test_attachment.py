@@ -56,7 +56,7 @@ def test_a_program_that_starts_between_probes_is_probed(kit):
 def test_callbacks_run_once_and_tracing_is_no_step(kit):
     model, seen = kit.Model(None, None), []
 
-    def step(variables, x, number):
+    def step(variables, x, number, key=None):
         jax.debug.callback(lambda each: seen.append(int(each)), number)
         return kit.step_of(model)(variables, x)[0]
 
@@ -65,11 +65,11 @@ def test_callbacks_run_once_and_tracing_is_no_step(kit):
         attached.lower(variables, kit.batch_of(0), 0)
         jax.eval_shape(attached, variables, kit.batch_of(0), 0)
         kit.expect(attached.report(), "inconclusive", "no training step was probed")
-        for number in range(3):
-            variables = attached(variables, kit.batch_of(number), number)
+        for number in range(5):
+            variables = attached(variables, kit.batch_of(number), number, key=jax.random.key(number))
         jax.effects_barrier()
         kit.expect(attached.report(), "pass", "steps 1, 2")
-    assert seen == [0, 1, 2]
+    assert seen == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -112,3 +112,11 @@ def test_a_wgrad_is_known_by_its_momentum_under_muon(kit):
 
     survey = surveyed(step, variables, optimiser.init(variables), kit.batch_of(0))
     assert sorted(gemm.layer for gemm in survey.gemms if gemm.kind == "wgrad") == ["down", "up"]
+
+
+def test_a_scale_that_einsum_applies_is_no_layer(kit):
+    def loss(params, x):
+        return (jnp.einsum("rc,c->rc", x, params["norms"][0]) @ params["kernel"]).sum()
+
+    params = {"norms": jnp.ones((2, kit.WIDTH)), "kernel": jnp.ones((kit.WIDTH, 4))}
+    assert list(surveyed(jax.grad(loss), params, kit.batch_of(0)).weights.values()) == ["kernel"]

@@ -35,12 +35,14 @@ def attach_jax(
     exclude: Sequence[str] = EXCLUDE,
     interval: int = INTERVAL,
     output: str | os.PathLike[str] | None = None,
+    accept: Sequence[str] = (),
 ) -> "AttachedStep[P, R]":
     """Check a training step while it trains. Call the result in its place, in every process.
 
-    In a flow, the flow's settings replace `recipe`, `exclude` and `interval`. Alone, the FP8 that the step holds is
-    judged; with `recipe`, every layer that `exclude` does not match must also run that recipe. Records go to `output`,
-    by default the folder in `FP8GATE_OUTPUT`.
+    In a flow, the flow's settings replace `recipe`, `exclude`, `interval` and `accept`. Alone, the FP8 that the step
+    holds is judged; with `recipe`, every layer that `exclude` does not match must also run that recipe. FP8 work that
+    no check can judge keeps the verdict from a pass, unless `accept` matches its place. Records go to `output`, by
+    default the folder in `FP8GATE_OUTPUT`.
     """
     if not callable(step):
         raise TypeError(f"attach_jax takes the function that runs a training step, not {type(step).__name__}")
@@ -51,8 +53,10 @@ def attach_jax(
     if order is None:
         chosen = recipe_named(recipe) if isinstance(recipe, str) and recipe != BASELINE else recipe
         precision, fields = (chosen.name, asdict(chosen)) if isinstance(chosen, Recipe) else (chosen, None)
-        patterns = [exclude] if isinstance(exclude, str) else list(exclude)
-        order = Order(precision=precision, recipe=fields, interval=interval, include=["*"], exclude=patterns)
+        excluded, accepted = ([each] if isinstance(each, str) else list(each) for each in (exclude, accept))
+        order = Order(
+            precision=precision, recipe=fields, interval=interval, include=["*"], exclude=excluded, accept=accepted
+        )
     return AttachedStep(step, order, Path(folder).absolute() if folder else None)
 
 
@@ -81,7 +85,7 @@ class AttachedStep(Generic[P, R]):
         if self._closed or any(isinstance(each, jax.core.Tracer) for each in leaves):
             return self.__wrapped__(*args, **kwargs)
         self._latest, step = None, self._steps + 1
-        self._ledger.step = step
+        self._ledger.begin(step)
         shapes = tree, *map(_signature, leaves)
         quiet = self._calls.get(shapes) is False and not (self._probes and self._probes.window)
         if quiet and not self._is_due(step) and not self._order.degrade:
@@ -200,7 +204,7 @@ class AttachedStep(Generic[P, R]):
         if probes and latest and jax.process_count() == 1:
             with self._ledger.guarded():
                 probes.look_at_results(Arguments(*latest[:2]).results(latest[2]))
-        return self._ledger.conclusions(probes.doubts() if probes else {})
+        return self._ledger.report(probes.doubts() if probes else {})
 
     def _publish(self, *, final: bool) -> None:
         findings = self._findings()

@@ -12,12 +12,12 @@ from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.bounds import BF16_ROUNDING, Agreement, measure
 from fp8gate.kernels.formats import format_named
 from fp8gate.kernels.quantise import Quantised
-from fp8gate.stages.training.attach.cast_check import miscast
 from fp8gate.stages.training.attach_jax.checks.recipes import JaxRecipe
 from fp8gate.stages.training.attach_jax.program.casts import Cast
 from fp8gate.stages.training.attach_jax.program.dataflow import FORMATS
 from fp8gate.stages.training.attach_jax.replay.samples import Sample
 from fp8gate.stages.training.probes.gemm_check import Operand, error_and_gain, ranges_of
+from fp8gate.stages.training.probes.taps.cast_check import miscast
 
 AMAX_FLOOR = 1e-4
 """The highest that a library uses. Under it, a scale need not fill the format."""

@@ -18,11 +18,10 @@ from fp8gate.stages.training.attach_jax.program.survey import Survey
 from fp8gate.stages.training.attach_jax.replay.replay import Sampled
 from fp8gate.stages.training.probes.gemm_check import Reading
 from fp8gate.stages.training.probes.ledger import COARSE_ERROR, LEAST_GAIN
+from fp8gate.stages.training.probes.model_ledger import FP8_MULTIPLE
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Status
 
-FP8_MULTIPLE = 16
-"""Tensor cores take only widths that divide by this, so a trainer may leave other layers in BF16."""
 PRECISIONS = {"bfloat16": "BF16", "float16": "FP16", "float32": "FP32", "float64": "FP64"}
 
 
@@ -51,6 +50,10 @@ def audit(ledger: StepLedger, survey: Survey, sampled: Sampled) -> list[Gemm]:
             if not gemm.node.recomputed:
                 ledger.flops[gemm.layer if gemm.in_fp8 else ""] += gemm.flops * sampled.runs(gemm.node)
         _compare_sizes(ledger, in_fp8)
+        for name in set_up:
+            # As for a first layer, whose input needs no gradient.
+            if not any(gemm.layer == name and gemm.kind == "dgrad" for gemm in gemms):
+                ledger.not_due[name].add("dgrad")
     return in_fp8
 
 
@@ -68,6 +71,7 @@ def _audit_gemm(ledger: StepLedger, gemm: Gemm, *, set_up: bool) -> None:
             ledger.checked[name].clear()
         ledger.wanted[name] = wanted
     if gemm.casts or gemm.unjudged:
+        ledger.backends.add("jax")
         if not wanted:
             ledger.note("audit", name, gemm.kind, "should run in BF16 but ran in FP8")
         elif gemm.in_fp8 and ledger.recipe:
@@ -76,12 +80,11 @@ def _audit_gemm(ledger: StepLedger, gemm: Gemm, *, set_up: bool) -> None:
         return
     ran_in = " and ".join(sorted({PRECISIONS.get(each.dtype, each.dtype) for each in operands}))
     if wanted and precision and ledger.recipe and ledger.recipe.in_fp8(gemm.kind):
-        ledger.in_bf16.add(name)
-        ledger.note("audit", name, gemm.kind, f"should run in FP8 but ran in {ran_in}")
+        ledger.left_out_of_fp8(name, gemm.kind, ran_in)
     elif precision == BASELINE and selected and ran_in != "BF16" and gemm.kind == "fprop":
         ledger.note("audit", name, gemm.kind, f"should run in BF16 but ran in {ran_in}, so this is no BF16 baseline")
     elif not ledger.warming_up and (gemm.kind != "fprop" or not wanted):
-        ledger.checked[name].add(gemm.kind)
+        ledger.ran_outside_fp8(name, gemm.kind, ran_in)
 
 
 def _odd_side(gemm: Gemm) -> int:
@@ -101,7 +104,7 @@ def _compare_sizes(ledger: StepLedger, gemms: list[Gemm]) -> None:
             largest = max(kinds, key=kinds.__getitem__)
             for kind, (flops,) in kinds.items():
                 if (share := flops / kinds[largest][0]) < 1:
-                    ledger.not_judged(f"{name} {kind}", f"it covers {share:.1%} of the products of its {largest}")
+                    ledger.not_judged(name, f"its {kind} covers {share:.1%} of the products of its {largest}")
 
 
 def judge_arithmetic(
@@ -113,7 +116,6 @@ def judge_arithmetic(
     casts = dict.fromkeys(cast for gemm in gemms for cast in gemm.casts)
     readings = {cast: _judge_cast(ledger, cast, sampled, declared, unprimed=is_unprimed(cast)) for cast in casts}
     for gemm in gemms:
-        ledger.backends.add("jax")
         accumulation = _accumulation(gemm, devices[0])
         found = [(at, agreement_of(each, declared, accumulation, len(devices))) for at, each in sampled.of(gemm.node)]
         judged = [(at, agreement) for at, agreement in found if agreement]

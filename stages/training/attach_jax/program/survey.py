@@ -172,7 +172,7 @@ class Survey:
         carried: set[Value] = set()
         for gemm in self.gemms:
             if gemm.unjudged:
-                self.unjudged.setdefault(f"{gemm.layer} {gemm.kind}".strip(), gemm.unjudged)
+                self.unjudged.setdefault(gemm.layer or self._place(gemm.node), f"{gemm.kind}: {gemm.unjudged}")
             elif gemm.kind == "fprop" and gemm.layer and not gemm.casts and _is_rounded_by_hand(gemm):
                 self.unjudged.setdefault(gemm.layer, "its weight is rounded by hand, which may stand for FP8")
             claimed.add(gemm.node)

@@ -79,3 +79,10 @@ def test_weights_that_stop_being_finite_between_probes_fail(kit):
 
     model = kit.Model(None, None, between=nn.tanh)
     kit.expect(kit.train(jax.jit(step), kit.variables_of(model), steps=5), "fail", "up weight", "NaN")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("accept", "verdict"), [((), "inconclusive"), (["Model"], "pass")])
+def test_fp8_that_is_not_judged_passes_only_if_it_is_accepted(kit, accept, verdict):
+    model = kit.Model(between=lambda x: jnp.sin(jnp.sin(x).astype(jnp.float8_e4m3fn).astype(x.dtype)))
+    kit.expect(kit.judged(model, accept=accept, steps=1), verdict, "Model")

@@ -50,6 +50,7 @@ def attach_jax(
         raise ValueError(f"interval must be a whole number of steps, at least 1; got {interval!r}")
     folder = output or os.environ.get(OUTPUT_VARIABLE)
     order = read_order(Path(folder)) if folder else None
+    any_flavour = order is None and isinstance(recipe, str)
     if order is None:
         chosen = recipe_named(recipe) if isinstance(recipe, str) and recipe != BASELINE else recipe
         precision, fields = (chosen.name, asdict(chosen)) if isinstance(chosen, Recipe) else (chosen, None)
@@ -57,15 +58,15 @@ def attach_jax(
         order = Order(
             precision=precision, recipe=fields, interval=interval, include=["*"], exclude=excluded, accept=accepted
         )
-    return AttachedStep(step, order, Path(folder).absolute() if folder else None)
+    return AttachedStep(step, StepLedger(order, any_flavour=any_flavour), Path(folder).absolute() if folder else None)
 
 
 class AttachedStep(Generic[P, R]):
     """Called like the step. Its public part is `report` and `close`; as a context manager, it closes on leaving."""
 
-    def __init__(self, step: Callable[P, R], order: Order, output: Path | None) -> None:
-        self.__wrapped__, self._order, self._output = step, order, output
-        self._ledger = StepLedger(order)
+    def __init__(self, step: Callable[P, R], ledger: StepLedger, output: Path | None) -> None:
+        self.__wrapped__, self._order, self._output = step, ledger.order, output
+        self._ledger = ledger
         self._probes: Probes | None = None
         self._workload, self._clock = Workload(), Clock()
         self._steps, self._probe_seconds, self._closed = 0, 0.0, False

@@ -33,6 +33,8 @@ def audit(ledger: StepLedger, survey: Survey, sampled: Sampled) -> list[Gemm]:
     in_fp8 = [gemm for gemm in gemms if gemm.in_fp8]
     if in_fp8 and ledger.order.precision is None and ledger.recipe is None:
         ledger.recipe, ledger.steps = recipe_of(in_fp8), []
+    if in_fp8 and ledger.any_flavour and ledger.recipe:
+        ledger.recipe, ledger.any_flavour = replace(ledger.recipe, flavour=recipe_of(in_fp8).flavour), False
     for place, why in survey.unjudged.items():
         ledger.not_judged(place, why)
     for place in survey.frozen:

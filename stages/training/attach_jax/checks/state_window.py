@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -92,7 +93,10 @@ class StateWindow:
             yield from self._told(key, problem and prefix + problem)
 
     def _rule(self, key: Key) -> StateRule:
-        return StateRule(self._declared, self.replay.survey.states[key[0]].role)
+        """For the format that the cast has. Whether that is the recipe's is the audit's question."""
+        cast, recipe = self.replay.survey.states[key[0]], self._declared.recipe.base
+        recipe = replace(recipe, flavour=cast.format[4:] or "ocp", forward_format=cast.format[:4])
+        return StateRule(replace(self._declared, recipe=recipe), "input")
 
     def _told(self, key: Key, problem: str | None) -> Iterator[Complaint]:
         state, row = key

@@ -13,9 +13,11 @@ from fp8gate.validation.stage_names import CONVERGENCE
 class StepLedger(ModelLedger):
     """Its `flops` are those of the latest probed step, by layer for its FP8 GEMMs alone."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, *, any_flavour: bool) -> None:
         cure = "name it in probes.accept" if order.steps else "name it in attach_jax's `accept`"
         super().__init__(Expectation(order=order, cure=cure))
+        self.any_flavour = any_flavour
+        """Whether the first FP8 cast is still to choose the flavour, since a recipe's name does not."""
         self.remarks: dict[str, tuple[Status, str]] = {}
         """By check, an outcome that is no failure."""
 

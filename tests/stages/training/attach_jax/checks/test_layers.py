@@ -14,10 +14,16 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 QUANTIZE, DEQUANTIZE, WGRAD = fp8_ops.quantize, fp8_ops.dequantize, fp8_ops.dot_general_transpose_rhs
 
 
-def test_fnuz_passes_as_fnuz_only(kit):
-    model = kit.Model(kit.FNUZ, kit.FNUZ)
-    kit.expect(kit.judged(model, recipe=recipe_named("delayed", flavour="fnuz")), "pass", "100% of the GEMM FLOPs")
-    kit.expect(kit.judged(model, recipe="delayed", steps=1), "fail", "cast to e4m3fnuz, where delayed has e4m3")
+@pytest.mark.parametrize(
+    ("recipe", "verdict", "words"),
+    [
+        ("delayed", "pass", "100% of the GEMM FLOPs"),
+        slow(recipe_named("delayed"), "fail", "cast to e4m3fnuz, where delayed has e4m3"),
+        slow("tensorwise", "fail", "takes its scale from an amax history"),
+    ],
+)
+def test_fnuz_passes_unless_another_flavour_or_recipe_is_asked_for(kit, recipe, verdict, words):
+    kit.expect(kit.judged(kit.Model(kit.FNUZ, kit.FNUZ), recipe=recipe), verdict, words)
 
 
 def test_a_layer_left_out_of_fp8_fails_unless_it_is_excluded(kit):

@@ -119,6 +119,10 @@ class Survey:
             if not gemm.node.backward and (gemm.node.differentiated or gemm.casts or gemm.unjudged):
                 self._name_forward(gemm)
                 by_state |= {cast.state: gemm for cast in gemm.casts if cast.state}
+        for node in nodes_of(self.graph):
+            # A step that returns no loss may not need its last fprop.
+            if node.kind == "dot_general" and node.differentiated and not (node.live or node.backward):
+                self._name_forward(Gemm(node, [None, None]))
         for gemm in products:
             if gemm.node.backward:
                 self._name_backward(gemm, next((by_state[c.state] for c in gemm.casts if c.state in by_state), None))

@@ -171,8 +171,9 @@ def test_a_layer_that_is_used_twice_needs_flaxs_type_that_adds_by_maximum(kit, d
         def as_type(state, dtype):
             return jax.tree.map(lambda each: jax.lax.convert_element_type(each, dtype), state)
 
-        typed = variables | {kit.STATE: as_type(variables[kit.STATE], dtype)}
-        gradients = jax.grad(functools.partial(kit.loss_of, model))(typed, x)
-        return kit.updated(variables, gradients, lambda _, new: as_type(new, jnp.float32)), None
+        def loss(variables):
+            return kit.loss_of(model, variables | {kit.STATE: as_type(variables[kit.STATE], dtype)}, x)
+
+        return kit.updated(variables, jax.grad(loss)(variables)), None
 
     kit.expect(kit.train(jax.jit(step), kit.variables_of(model)), verdict, "shared.dense")

@@ -52,7 +52,7 @@ def in_while_loop(x):
         (lambda x: x.astype(jnp.float4_e2m1fn).astype(x.dtype), "float4"),
         (lambda x: jax.lax.reduce_precision(x, 4, 3), "less than BF16"),
         (lambda x: jnp.tanh(scaled(x)), "FP8"),
-        (lambda x: x + scaled(x) @ x.T @ x, "only one operand"),
+        (lambda x: x + jax.lax.stop_gradient(scaled(x) @ x.T) @ x, "only one operand"),
         (lambda x: jax.lax.cond(x.max() > 9, scaled, jnp.tanh, x), "FP8"),
         (in_while_loop, "while loop"),
     ],

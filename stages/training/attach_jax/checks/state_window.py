@@ -113,7 +113,7 @@ class StateWindow:
             stored = arrays[paths[state.history]]
             histories = np.moveaxis(stored.astype(np.float64), state.axis, -1).reshape(-1, stored.shape[state.axis])
             scales = None if state.scale is None else arrays[paths[state.scale]].astype(np.float64).ravel().tolist()
-            rounding = max(COPIED, float(jnp.finfo(stored.dtype).eps))
+            rounding = max(COPIED, float(jnp.finfo(stored.dtype).eps))  # type: ignore[no-untyped-call]
             for row, history in enumerate(histories):
                 rows[state, row] = Row(history, scales[row] if scales else None, rounding)
         return rows

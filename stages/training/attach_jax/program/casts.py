@@ -7,6 +7,7 @@ from fp8gate.stages.training.attach_jax.program.dataflow import (
     FORMATS,
     PLAIN,
     RESHAPES,
+    SCALINGS,
     Roots,
     Scaling,
     data_sources,
@@ -20,7 +21,7 @@ from fp8gate.stages.training.attach_jax.program.dataflow import (
 from fp8gate.stages.training.attach_jax.program.graph import Node, Value, sources_of
 from fp8gate.stages.training.attach_jax.program.leaves import Leaves, State
 
-CONSTANT_SCALE = "has no scale that follows its tensor"
+CONSTANT_SCALE = "has a constant, and no scale that follows its tensor"
 _LIMITS = {"min", "clamp", "select_n"}
 
 
@@ -86,14 +87,19 @@ def _nearest_scale(cast: Node) -> tuple[Scaling, list[Node]]:
             scales.append(scaling)
             return []
         if value.node is None or value.made_by not in ELEMENTWISE | PLAIN | RESHAPES:
-            raise Unjudged("mixes other data into the scaled values" if scales else CONSTANT_SCALE)
+            raise Unjudged("mixes other data into the scaled values" if scales else _unscaled(between))
         between.append(value.node)
         return [each for each in sources_of(value) if not is_constant(each)]
 
     list(spread(cast.inputs, step))
     if len(scales) != 1:
-        raise Unjudged("has several scales" if scales else CONSTANT_SCALE)
+        raise Unjudged("has several scales" if scales else _unscaled(between))
     return scales[0], between
+
+
+def _unscaled(between: list[Node]) -> str:
+    nearest = next((each for each in between if each.kind in SCALINGS), None)
+    return CONSTANT_SCALE if scaling_of(nearest) else "has no scale that the checks recognise"
 
 
 def _find_amax(cast: Cast) -> None:

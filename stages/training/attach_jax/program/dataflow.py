@@ -17,6 +17,7 @@ FORMATS = {
 BF16_MANTISSA_BITS = 7
 CONVERT = "convert_element_type"
 PLAIN = {
+    *("to_edtype", "from_edtype"),
     *("copy", "copy_p", "name", "stop_gradient", "optimization_barrier", "device_put", "sharding_constraint"),
     *("layout_constraint", "pvary", "pbroadcast", "reshard", "mesh_cast", "reduce_precision", BARRIER, PLACEMENT),
 }

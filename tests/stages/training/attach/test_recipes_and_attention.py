@@ -17,8 +17,9 @@ from fp8gate.kernels.formats import encode_e8m0
 from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import RECIPES, Cast, recipe_named
 from fp8gate.stages.tools.faults.attention import ForgetsKeysDescale
+from fp8gate.stages.training.engines.command.arm import _merged
 from fp8gate.stages.training.probes.taps.te_tensors import codes_of
-from fp8gate.validation.attestation import Order, write_order
+from fp8gate.validation.attestation import Order, read_records, write_order
 
 TENSORWISE = RECIPES["tensorwise"]
 
@@ -131,6 +132,15 @@ def test_the_blocks_at_the_ends_must_stay_in_bf16(loop, converted, verdict):
     model = nn.Sequential(*(layers(1) for _ in range(4)))
     model = on_torchao("tensorwise", model, lambda name: name[0] in converted)
     assert judged(loop, model, ordered(loop, model, TENSORWISE, blocks_in_bf16=[1, 1]))[0] == verdict
+
+
+@pytest.mark.parametrize(("skipped", "status"), [(False, "pass"), (True, "fail")])
+def test_a_pipelines_stage_may_hold_no_fp8_layer_but_may_not_skip_one(loop, skipped, status):
+    records = []
+    for model, exclude in ((on_torchao("tensorwise"), []), (layers(), ["0"] if skipped else ["*"])):
+        judged(loop, model, ordered(loop, model, TENSORWISE, exclude=exclude))
+        records.append(replace(read_records(loop.folder)[0], rank=len(records)))
+    assert next(each.status for each in _merged(records, 0.5) if each.check == "audit") == status
 
 
 class Core(nn.Module):

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from fp8gate.validation.arms import Arm
 from fp8gate.validation.errors import CannotJudge
-from fp8gate.validation.findings import Status
 from fp8gate.validation.pairs import require_sound
 
-FINER_THAN_FP8 = 0.01
-"""Relative RMS error against BF16. FP32 and FP16 give under 0.003, and FP8 operands 0.02 or more."""
+NOT_BF16 = ("FP32 baseline", "ran in FP16")
+"""How the probes' audit words a baseline in another precision."""
 ONE_STEP_TOO_MANY = (
     "make the loop stop one step earlier, and evaluate after its last update: "
     "a loop that counts from 0 and ends at `step > max_steps` takes one too many"
@@ -39,7 +38,8 @@ def _require_length(arm: Arm) -> None:
 
 def _require_bf16(arm: Arm) -> None:
     """A baseline that runs in FP8 stays a failure: there the code does compute something wrongly."""
-    for each in (each for each in arm.findings if (each.check, each.status) == ("audit", Status.FAIL)):
-        if "FP16" in each.message or (each.value is not None and each.value < FINER_THAN_FP8):
+    # On a CPU, fp8gate's own loop lets FP32 stand in for BF16 in a model's own layers.
+    for each in arm.findings if arm.manifest.get("attached") else ():
+        if each.check == "audit" and any(words in each.message for words in NOT_BF16):
             cure = "run every arm under torch.autocast with dtype=torch.bfloat16, on a CPU too"
             raise CannotJudge(f"the baseline runs in FP32 or FP16, not in BF16; {cure} ({each.message})")

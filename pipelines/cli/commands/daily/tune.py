@@ -63,11 +63,12 @@ def print_advice(report: Report, arguments: Arguments) -> None:
         screen.print(f"\n{more}{spent}; with the confirmation, that took {extra['device_hours']:.2g} device-hours.")
     print_findings(report.findings)
     if values := extra.get("values"):
-        screen.print(plain(f"\nPut these lines in {arguments.config or OWN_CONFIG}:\n\n{_as_yaml(values)}"))
-        own = dict(each.split("=", 1) for each in extra["settings"])
         screen.print(
-            plain(f"Or judge them at once:\n\n{shlex.join(['fp8gate', *arguments.overriding(**own).command()])}\n")
+            plain(f"\nPut these lines in {arguments.config or OWN_CONFIG}, and commit it:\n\n{_as_yaml(values)}")
         )
+        own = dict(each.split("=", 1) for each in extra["settings"])
+        command = shlex.join(["fp8gate", *arguments.overriding(**own).command()])
+        screen.print(plain(f"Or judge this commit with them, unless it has already failed:\n\n{command}\n"))
     print_verdict(report, "(of the search, which records no evidence)")
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fp8gate.validation.curve import Curve, Steps
+from fp8gate.validation.logs.dead_runs import LEAST_DEAD_POINTS
 from fp8gate.validation.logs.log import Note
 
 LEAST_REGULAR_VALUES = 3
@@ -36,4 +37,6 @@ def note_holes(curve: Curve, blanks: Steps, excused: Steps) -> list[Note]:
         f"{curve.metric} is blank in {len(holes)} of its rows, first at step {holes[0]}; "
         "pandas and some JSON writers save NaN that way"
     )
-    return [Note(message, blocks=bool((np.setdiff1d(holes, excused) > curve.steps[0]).any()), series=curve.metric)]
+    suspect = np.setdiff1d(holes, excused)
+    to_the_end = bool((suspect > curve.steps[-1]).sum() >= LEAST_DEAD_POINTS)
+    return [Note(message, blocks=bool((suspect > curve.steps[0]).any()), series=curve.metric, early=to_the_end)]

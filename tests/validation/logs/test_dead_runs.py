@@ -92,3 +92,18 @@ def test_megatron_prints_zero_for_a_skipped_step(read, points, skipped, nans, ex
     assert finite == pytest.approx({step: row[0] for step, row in rows.items() if step not in skipped})
     assert verdict(log) == expected
     assert nans or str(skipped[0]) in log.notes[0].message
+
+
+@pytest.mark.parametrize(("format", "blank"), [("json lines", None), ("csv", "")])
+@pytest.mark.parametrize(("count", "expected"), [(1, "pass"), (5, "inconclusive")])
+def test_a_loss_that_is_blank_to_the_end_does_not_pass(read, format, blank, count, expected):
+    assert verdict(read(FORMATS[format](HEALTHY + [(blank, 1.0)] * count))) == expected
+
+
+@pytest.mark.parametrize(("last", "expected"), [(1.9, "pass"), (0.001, "inconclusive")])
+def test_a_loss_that_collapses_is_no_parity(read, last, expected):
+    def side(ending):
+        losses = [loss + ending for loss, _ in HEALTHY] + [ending] * 9
+        return [read(FORMATS["csv"]([(loss * (1 + (1 + seed) / 7e3), 1.0) for loss in losses])) for seed in range(3)]
+
+    assert Report(compare(side(last), side(2.0), margin=1).findings).verdict == expected

@@ -13,7 +13,7 @@ from torch import distributed, nn
 
 from fp8gate.stages.training.probes.optimiser.rank_exchange import rank_and_count
 from fp8gate.stages.training.probes.tensors import is_sharded
-from fp8gate.stages.training.user_code.installed import stand_ins
+from fp8gate.stages.training.user_code.installed import is_generated, stand_ins
 
 GENERATED = ("_remote_module", "__triton", "__mp_main__", "fp8gate")
 """Prefixes of modules that are written at run time, are a second name for the script, or are these checks."""
@@ -39,7 +39,7 @@ def foreign_code(sources: Mapping[str, str]) -> list[str]:
             continue
         if hashlib.sha256(file.read_bytes()).hexdigest() in digests:
             matched = matched or bool(file.stat().st_size)
-        else:
+        elif twin or not is_generated(file):
             problems.append(f"{file} differs from the tree's {twin}" if twin else f"{file} is not in the tree")
     problems = problems or list(stand_ins(sources))
     return problems or ([] if matched else ["none of the tree's Python files was loaded"])

@@ -232,6 +232,7 @@ def test_code_from_outside_the_tree_is_named(tmp_path, monkeypatch):
         "a library": loaded("other.layers", "site-packages/other/layers.py", "old()"),
         "a stale install": loaded("trainer.layers", "site-packages/trainer/layers.py", "old()"),
         "a stale install of python/": loaded("ops.mm", "site-packages/ops/mm.py", "older()"),
+        "written by a build": loaded("trainer._version", "build/trainer/_version.py", "version = 1"),
         "a stranger": loaded("patch", "elsewhere/patch.py", "patch()"),
     }
     found = {}
@@ -239,7 +240,7 @@ def test_code_from_outside_the_tree_is_named(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "modules", script | module | {name: sys.modules[name] for name in ("hashlib",)})
             found[case] = foreign_code(sources)
-    assert found["mounted elsewhere"] == found["a library"] == []
+    assert found["mounted elsewhere"] == found["a library"] == found["written by a build"] == []
     assert found["a stale install"][0].endswith("differs from the tree's src/trainer/layers.py")
     assert found["a stale install of python/"][0].endswith("differs from the tree's python/ops/mm.py")
     assert found["a stranger"][0].endswith("patch.py is not in the tree")

@@ -12,6 +12,7 @@ from prefect import task
 from fp8gate.pipelines.jobs.gemm_errors import model_gemm_errors
 from fp8gate.pipelines.prefect_records import attach, log_findings
 from fp8gate.pipelines.reuse import fingerprints, kept_results
+from fp8gate.pipelines.reuse.tree_digests import ignored_code_used
 from fp8gate.pipelines.session import Session
 from fp8gate.pipelines.tasks import UNCACHED
 from fp8gate.pipelines.tracking import (
@@ -28,6 +29,7 @@ from fp8gate.validation.atomic_files import write_text
 from fp8gate.validation.credentials import redact, redacted
 from fp8gate.validation.errors import CannotJudge, one_line
 from fp8gate.validation.findings import Finding, Report
+from fp8gate.validation.gate.policy import ran_ignored_code
 from fp8gate.validation.report import GemmErrors, Outcome, PastFlow, render_html, render_junit, render_markdown
 from fp8gate.validation.report.flow_facts import ArmEntry, FlowFacts
 from fp8gate.validation.report.layers import layer_errors
@@ -40,6 +42,7 @@ def conclude(session: Session) -> Report:
     session.setup, tracker.evidence = flow_evidence.observed(session.setup, tracker.evidence, session.arms.values())
     losses = flow_evidence.baseline_losses(session.arms, session.config.train.steps, session.report.findings)
     tracker.evidence = replace(tracker.evidence, baseline_losses=losses)
+    _note_ignored_code(session, tracker)
     _as_task(session, "compare with earlier flows", lambda: _compare_with_history(session, tracker))
     report = Report.from_json(redacted(replace(session.report, extra=_facts(session, tracker).to_json()).to_json()))
     _as_task(session, "record the verdict in MLflow", lambda: _record(report, tracker, session.say))
@@ -49,6 +52,21 @@ def conclude(session: Session) -> Report:
             session, "write the reports", lambda: report.extra.update(reports=str(publish(report, session, tracker)))
         )
     return report
+
+
+def _note_ignored_code(session: Session, tracker: Tracker) -> None:
+    """It makes the tree dirty. That shows only now, since a module may be imported at any step.
+
+    For a trainer of the user's own, `attach` tells.
+    """
+    target, used = session.preparation.target, session.setup.workload_digest
+    if target.revision.dirty or target.out_of_bounds or not (used and session.config.engine.built_in_loop):
+        return
+    if ignored := ignored_code_used(used, target.directory):
+        revision, again = replace(target.revision, changed=tuple(ignored)), replace(target.again, commit=None)
+        session.preparation.target = replace(target, revision=revision, again=again)
+        tracker.evidence = replace(tracker.evidence, dirty=True, ignored_code=ignored[0])
+        session.say(f"Note: the gate will not count this flow: {ran_ignored_code(ignored[0])}")
 
 
 @task(name="conclude", task_run_name="{title}", **UNCACHED)

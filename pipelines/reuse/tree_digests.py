@@ -15,6 +15,7 @@ from fp8gate.pipelines.reuse import used_files
 from fp8gate.pipelines.reuse.file_digests import LARGEST_READ, files_under, of_file, of_inputs
 from fp8gate.pipelines.runtime import git
 from fp8gate.stages.training.engines.protocol import Tree
+from fp8gate.stages.training.user_code.installed import is_generated
 
 CODE_SUFFIXES = frozenset(
     {".py", ".pyx", ".sh", ".sbatch", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
@@ -98,6 +99,31 @@ def of_tree(
             loose[name] = of_file(file, LARGEST_READ if budget > 0 else -1) + link
             budget -= size * (size <= LARGEST_READ)
     return Tree(root=root, folder=folder, held=held, loose=loose, sources=sources, edited=edited)
+
+
+@used_files.unwatched()
+def ignored_code_used(fingerprint: str, directory: Path) -> list[str]:
+    """The Python files that a workload ran and that the commit lacks, because git ignores them.
+
+    What a build or a compiler wrote, a copy of a listed file, and a clone of another repository are ordinary.
+    """
+    if not (top := git.root_of(directory)):
+        return []
+    used = used_files.noted_under(fingerprint, top)
+    compiled = Path(directory, os.environ.get("TORCHINDUCTOR_CACHE_DIR") or ".cache").resolve()
+    written = [
+        file
+        for file in _ignored_code(top)
+        if file in used and file.suffix == ".py" and file.is_file()
+        if not (is_generated(file) or file.is_relative_to(compiled) or _in_a_clone(file, top))
+    ]
+    listed = set(of_tree(directory).sources.values()) if written else set()
+    return sorted(file.relative_to(top).as_posix() for file in set(written) if of_file(file, math.inf) not in listed)
+
+
+def _in_a_clone(file: Path, top: Path) -> bool:
+    """A submodule's `.git` is a file."""
+    return any((top / folder / ".git").is_dir() for folder in file.relative_to(top).parents[:-1])
 
 
 def _listed(top: Path) -> Iterator[tuple[Path, bool]]:

@@ -87,6 +87,11 @@ def note(key: str, code: Iterable[Path], root: Path) -> None:
             write_json(_file(key), {"schema": USED_SCHEMA, "files": latest})
 
 
+def noted_under(key: str, root: Path) -> set[Path]:
+    """All that the results under this fingerprint have used, whichever flow made them."""
+    return {root / name for name in _noted(key) or ()}
+
+
 def _noted(key: str) -> dict[str, str] | None:
     """None if the note cannot be read, since nothing then vouches for the results under this fingerprint."""
     try:

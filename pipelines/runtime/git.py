@@ -190,8 +190,15 @@ def _branch(repo: Path, name: str) -> str | None:
 
 def is_output(untracked: Path) -> bool:
     """Whether an untracked file is one that runs leave behind and never read."""
-    in_home = untracked.is_relative_to(home()) and home() != Path.cwd()
-    return in_home or untracked.suffix in OUTPUT_SUFFIXES or is_report(untracked)
+    return _in_home(untracked) or untracked.suffix in OUTPUT_SUFFIXES or is_report(untracked)
+
+
+def _in_home(file: Path) -> bool:
+    """A project that lies in the home, as under a shared scratch folder, is not fp8gate's output."""
+    own = home()
+    if not file.is_relative_to(own) or Path.cwd().is_relative_to(own):
+        return False
+    return not any((folder / ".git").exists() for folder in file.parents if folder.is_relative_to(own))
 
 
 def _paths(repo: Path, *arguments: str) -> list[str]:

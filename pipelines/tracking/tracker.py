@@ -269,6 +269,8 @@ class Tracker:
         points = points_of(report.findings, lambda finding: f"{finding.subject}/{finding.stage}/{finding.check}")
         concluded = as_tag(self.evidence.concluded(report).to_json())
         with self._one_writer, reaching_mlflow():
+            if self.evidence.ignored_code:
+                set_tags(self.client, self.run_id, {"fp8gate.dirty": "true"})
             if report.verdict is Verdict.FAIL and self.counts:
                 outbox.keep(self.run_id, concluded)
                 self._conclude(self.run_id, concluded, report.verdict)

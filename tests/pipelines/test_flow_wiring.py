@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
@@ -14,7 +15,10 @@ import pytest
 from fp8gate.pipelines import preparation
 from fp8gate.pipelines.jobs import arm as arm_job
 from fp8gate.pipelines.jobs.engine import run_job, survey
+from fp8gate.pipelines.reuse import used_files
 from fp8gate.pipelines.runtime.prefect_server import await_records
+from fp8gate.pipelines.settings import load_config
+from fp8gate.pipelines.tracking import history
 from fp8gate.pipelines.workers.local import WorkerLost, Workers
 from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import LADDER, ArmWriter
@@ -253,6 +257,24 @@ def test_an_edit_before_the_survey_gives_no_evidence_for_the_commit(run, project
     with pytest.raises(CannotJudge, match="changed while the flow was starting"):
         run(workers)
     project.git("checkout", "notes")
+
+
+def test_a_flow_that_ran_ignored_code_is_no_evidence_for_the_commit(run, project, capsys):
+    commit = project.commit("device: cpu", **{".gitignore": "lib\n"})
+    (project.repo / "lib").mkdir()
+    (project.repo / "lib/mm.py").write_text("kernel = 1")
+    workers = MadeUpWorkers()
+    setup = replace(workers.survey(load_config(SETTINGS)), workload_digest=workers.code)
+    workers.survey = lambda config: setup
+    with project.here():
+        used_files.note(workers.code, [project.repo / "lib/mm.py"], project.repo)
+    outcome = run(workers, "stages=[convergence]")
+    project.policy.write_text("profile: smoke\nleast_steps: 40\nleast_probes: 2\nstages: [convergence]\n")
+    assert project.gate("--policy", project.policy, "--commit", commit) == 3
+    assert "does not count: it ran lib/mm.py, which git ignores" in " ".join(capsys.readouterr().out.split())
+    assert (outcome.state.name, outcome.report.extra["dirty"]) == ("Passed", True)
+    with project.here():
+        assert outcome.report.extra["mlflow_run"] in [each.run_id for each in history.flows({"fp8gate.dirty": "true"})]
 
 
 FORKS = ("parity.design=forks", "stages=[convergence,stability]")

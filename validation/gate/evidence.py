@@ -50,6 +50,8 @@ class Evidence:
     commit: str | None = None
     tree: str | None = None
     dirty: bool = True
+    ignored_code: str | None = None
+    """A file that ran although git ignores it, if that is what made the tree dirty."""
     folder: str | None = None
     """The one that was judged, from the repository's root."""
     config_file: str | None = None
@@ -167,7 +169,8 @@ class Evidence:
             emulated=[name for name in self.emulated if name in recipes],
             altered=kept(self.altered),
             trials=kept(self.trials),
-            fp8_share=min(shares.values(), default=self.fp8_share),
+            fp8_shares=shares,
+            fp8_share=min(shares.values(), default=0.0 if self.fp8_shares else self.fp8_share),
         )
         if not results or results.keys() != backends.keys():
             return flow

@@ -150,10 +150,14 @@ def _unpooled(run: str, flows: Mapping[str, Evidence], policy: Policy) -> Iterat
             yield f"it left out seeds of the inconclusive flow {other}: run it again, which pools them"
 
 
+def ran_ignored_code(name: str) -> str:
+    return f"it ran {name}, which git ignores, so the commit lacks it: add it with `git add --force`, or install it"
+
+
 def shortfalls(flow: Evidence, policy: Policy) -> Iterator[str]:
     """Every reason why this flow is not the pass that the policy asks for."""
     if flow.dirty:
-        yield "it ran on uncommitted changes"
+        yield ran_ignored_code(flow.ignored_code) if flow.ignored_code else "it ran on uncommitted changes"
     if flow.verdict is None:
         yield "it did not finish"
         return

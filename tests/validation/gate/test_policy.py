@@ -283,3 +283,11 @@ def test_what_a_commit_accepts_unchecked_counts_only_if_the_policy_allows_it():
     ]
     assert "blocks.0.attention" in refusals[0][0]
     assert refusals[1] == []
+
+
+def test_one_recipes_share_of_flops_does_not_stand_for_anothers():
+    findings = [Finding(stage, "audit", "blockwise", Status.PASS, "why", 0.8) for stage in STAGES]
+    findings += [Finding(stage, "other", "delayed", Status.PASS, "why") for stage in STAGES]
+    flow = replace(STARTED, backends={"blockwise": "te", "delayed": "te"}).concluded(Report(findings))
+    verdicts = [gate(flow, recipes=(name,), binding=("least_fp8_share",)).verdict for name in flow.backends]
+    assert verdicts == ["pass", "inconclusive"]

@@ -79,7 +79,7 @@ def cast_at(node: Node, leaves: Leaves) -> Cast:
 
 def _nearest_scale(cast: Node) -> tuple[Scaling, list[Node]]:
     """And the nodes between it and the conversion, which may clamp and round as they like."""
-    scales, between = [], []
+    scales, between = list[Scaling](), list[Node]()
 
     def step(value: Value) -> list[Value]:
         scaling = scaling_of(value.node)

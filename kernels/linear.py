@@ -58,11 +58,12 @@ class Linear(SharedLinear):
             x = _as(torch.get_autocast_dtype(kind), x)
         rows = x.reshape(-1, self.in_features)
         scales = self.delayed.current() if self.delayed is not None else {}
-        recomputes = bool(scales) and not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+        eager_and_delayed = self.delayed is not None and not torch.compiler.is_compiling()
+        recomputes = eager_and_delayed and torch._C._current_graph_task_id() != -1
         if recomputes:
             # The backward pass of a later call may have advanced the scales already.
             scales = self._last_scales or scales
-        elif scales and not torch.compiler.is_compiling():
+        elif eager_and_delayed:
             self._last_scales = scales
         y: Tensor
         if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):

@@ -1,5 +1,7 @@
 """Running a flow from a command: Prefect's server is started, or joined, while the flow is prepared."""
 
+import atexit
+import gc
 import os
 import signal
 import threading
@@ -22,6 +24,8 @@ from fp8gate.validation.findings import Report
 
 def launch(arguments: Arguments, call_flow: Callable[[dict[str, Any]], object]) -> Report:
     """`call_flow` imports the flow, since Prefect reads its settings on import, and calls it with these parameters."""
+    # Python otherwise spends a second or two at exit on collecting Prefect's and MLflow's objects.
+    atexit.register(gc.freeze)
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))

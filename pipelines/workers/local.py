@@ -1,6 +1,7 @@
 """Worker processes. All that touches torch runs in one, so a crash there ends a job and not the flow."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import queue
@@ -188,6 +189,8 @@ def _serve(pipe: Connection, directory: Path, log: Path, gpus: str | None) -> No
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             pipe.send(attempt(pipe.send, log, *pipe.recv()))
+    # The flow waits for this process, which would spend a second on collecting torch's objects.
+    gc.freeze()
 
 
 def _visible_gpus(advance: Advance) -> list[str]:

@@ -12,21 +12,25 @@ import torch
 from torch import Tensor
 
 from fp8gate.stages.training.probes.replay import isolated
-from fp8gate.stages.training.probes.taps.derivatives import LARGEST, wrong_gradients
+from fp8gate.stages.training.probes.taps.derivatives import LARGEST, SMOOTH, wrong_gradients
 from fp8gate.stages.training.probes.taps.module_tap import CALLS, CHECK
 from fp8gate.stages.training.probes.taps.tap import Step
 from fp8gate.stages.training.probes.tensors import Unprobed, is_plain, local_values, tensors_in
 
 LIBRARIES = ("torch", "torchao", "deepspeed", "megatron", "transformer_engine")
 """Their functions hold state, or exist to communicate."""
+FUSED_KERNELS = ("fp8gate.kernels.swiglu", "fp8gate.kernels.expert_mlp")
+"""Their functions take BF16 alone. Conformance holds them to exact results, in `fused-mlp` and `fused-experts`."""
 _PLAIN = (bool, int, float, str, torch.dtype, type(None))
 
 
 def users_function(node: Any) -> type | None:
     """The class behind an autograd node, if it is the user's own."""
     cls = getattr(node, "_forward_cls", None)
-    own = cls is not None and cls.__module__.partition(".")[0] not in LIBRARIES and "forward" in vars(cls)
-    return cls if own and cls.setup_context is torch.autograd.Function.setup_context else None  # type: ignore[union-attr]
+    if cls is None or cls.__module__ in FUSED_KERNELS:
+        return None
+    own = cls.__module__.partition(".")[0] not in LIBRARIES and "forward" in vars(cls)
+    return cls if own and cls.setup_context is torch.autograd.Function.setup_context else None
 
 
 class FunctionTap:
@@ -86,6 +90,8 @@ class FunctionTap:
                 for x in wide.values()
             ):
                 return  # An identity exists to change the gradient.
+            if any(each.element_size() < 4 for each in point.values()):
+                _require_alike(first, list(tensors_in(run(point))))
             wrong = wrong_gradients(run, point, dys, claimed, self.ledger.turn)
         except Exception as why:  # The user's code may refuse FP32 in any way.
             self.ledger.doubts[CHECK][self.name] = str(why) if isinstance(why, Unprobed) else "it refuses FP32"
@@ -95,3 +101,11 @@ class FunctionTap:
         for name, text in wrong.items():
             self.ledger.note_unless_accepted(CHECK, self.name, name, text)
         self.ledger.passed[CHECK].add(self.name)
+
+
+def _require_alike(in_fp32: list[Tensor], as_called: list[Tensor]) -> None:
+    """A kernel that is written for BF16 may read FP32 memory as if it were BF16, and its slopes then mean nothing."""
+    for wide, narrow in zip(in_fp32, as_called, strict=True):
+        expected = narrow.float().nan_to_num(0.0, 0.0, 0.0)
+        if not (wide.float().nan_to_num(0.0, 0.0, 0.0) - expected).norm() <= SMOOTH * expected.norm():
+            raise Unprobed("it gives another result in FP32")

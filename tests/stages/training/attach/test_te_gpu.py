@@ -172,7 +172,7 @@ def test_a_gemm_that_is_slightly_wrong_is_located(te, loop, monkeypatch):
     assert loop.found(attachment)["layers"].message.startswith("mlp.fc2 wgrad, first seen at step 1")
 
 
-def test_fp8_attention_is_no_pass_before_its_scales_are_primed(te, loop):
+def test_a_transformer_layers_fp8_attention_is_named_and_is_no_pass(te, loop):
     from transformer_engine.common.recipe import DelayedScaling
 
     layer = te.TransformerLayer(
@@ -187,7 +187,7 @@ def test_fp8_attention_is_no_pass_before_its_scales_are_primed(te, loop):
     loop.train(layer, 2, call=call, shape=(128, 4, WIDTH))
     found = loop.found(attachment)
     assert found["unjudged"].status is Status.INCONCLUSIVE
-    assert "core_attention (its delayed scales" in found["unjudged"].message
+    assert "self_attention.core_attention (FP8 attention" in found["unjudged"].message
     assert 0.5 < found["audit"].value < 1, not_passed(found)
 
 

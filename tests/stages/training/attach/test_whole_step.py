@@ -312,3 +312,25 @@ def test_a_layer_whose_recipe_nobody_names_is_not_failed():
     trainer.recipe, trainer.steps = None, 1
     assert trainer.train().report.verdict == "inconclusive"
     assert "give attach its recipe" in trainer.open["unjudged"].message
+
+
+@pytest.mark.parametrize(("factor", "dtype_is_fixed", "fails"), [(2, True, False), (2, False, False), (3, False, True)])
+def test_a_kernel_that_takes_bf16_alone_is_not_failed_for_what_it_does_to_fp32(factor, dtype_is_fixed, fails):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * (-7 if dtype_is_fixed and x.dtype != torch.bfloat16 else 2)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * factor
+
+    class WithKernel(Net):
+        def forward(self, tokens):
+            return Double.apply(super().forward(tokens).bfloat16())
+
+    class UsesIt(Trainer):
+        def build(self):
+            return WithKernel()
+
+    assert [each.status for each in UsesIt().train().open.values()] == ["fail"] * fails

@@ -176,7 +176,12 @@ def test_readings_are_what_the_tensors_give(plan):
         block, seen, rows = trainer.model.blocks[0], {}, {}
         block.mlp.down.register_forward_pre_hook(lambda _, inputs: seen.update(x=inputs[0].detach().flatten(0, 1)))
         attend = block.attention.attend
-        block.attention.attend = lambda q, k, v: (seen.update(q=q[0].detach(), k=k[0].detach()), attend(q, k, v))[1]
+
+        def noting(q, k, v, **options):
+            seen.update(q=q[0].detach(), k=k[0].detach())
+            return attend(q, k, v, **options)
+
+        block.attention.attend = noting
         state = trainer.backend.delayed_state(block.mlp.down)["input"]
         scale = float(state.scale.mul_(8))
         trainer.step(lambda: Readings(trainer).watch(1, lambda step, metrics: rows.update(metrics)))

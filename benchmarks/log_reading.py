@@ -1,4 +1,4 @@
-"""The time and memory of `fp8gate inspect` on long, generated logs: the figures of docs/measurements/logs.md.
+"""The time and memory of `fp8gate inspect` on long, generated logs: the figures of docs/measurements/features.md.
 
 python benchmarks/log_reading.py [STEPS]
 """

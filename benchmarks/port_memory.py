@@ -1,4 +1,4 @@
-"""The peak memory of `fp8gate port` on 4 GB checkpoints: see docs/measurements/serving.md. It needs 12 GB of disk.
+"""The peak memory of `fp8gate port` on 4 GB checkpoints: see docs/measurements/features.md. It needs 12 GB of disk.
 
 python benchmarks/port_memory.py [FOLDER]
 """

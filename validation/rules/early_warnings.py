@@ -39,7 +39,7 @@ RULES = {
     "outlier": Rule("swiglu_outliers", 4, 50, "use a recipe with finer blocks, or keep the layer in BF16"),
     "logit": Rule("attention_logits", 2, 100, "normalise the queries and keys, or lower the learning rate"),
 }
-"""By quantity. docs/guides/long-runs.md gives what healthy runs reach."""
+"""By quantity. docs/measurements/features.md gives what healthy runs reach."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from fp8gate.stages.conformance.alone.layer_runner import Pass, drive
 from fp8gate.stages.conformance.alone.layer_script import ACTIONS, History, LayerCase, Scales, Step
 from fp8gate.stages.conformance.alone.subjects import LayerSubject, Subject
 from fp8gate.stages.conformance.case_results import Outcome, failure, of_agreement
-from fp8gate.stages.training.probes.taps.linear_tap import wrong_bias_gradient
+from fp8gate.stages.training.probes.taps.linear_call import wrong_bias_gradient
 from fp8gate.validation.findings import Status
 
 CLAIMS = {

@@ -29,12 +29,12 @@ from fp8gate.stages.training.probes.ranks.peers import Peers
 from fp8gate.stages.training.probes.taps.attention_tap import AttentionTap, TeAttentionTap
 from fp8gate.stages.training.probes.taps.compiled_tap import CompiledTap, is_compiled_module
 from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
-from fp8gate.stages.training.probes.taps.function_tap import FunctionTap, users_function
-from fp8gate.stages.training.probes.taps.hook_tap import check_hooks, has_users_hooks
+from fp8gate.stages.training.probes.taps.gradients.function_tap import FunctionTap, users_function
+from fp8gate.stages.training.probes.taps.gradients.hook_tap import check_hooks, has_users_hooks
+from fp8gate.stages.training.probes.taps.gradients.module_tap import ModuleTap
 from fp8gate.stages.training.probes.taps.linear_tap import LinearTap
-from fp8gate.stages.training.probes.taps.module_tap import ModuleTap
 from fp8gate.stages.training.probes.taps.tap import EagerHook, Step, Tap
-from fp8gate.stages.training.probes.taps.te_tap import TeGemms, TeTap
+from fp8gate.stages.training.probes.taps.te.tap import TeGemms, TeTap
 from fp8gate.stages.training.probes.tensors import classes_of, is_sharded, tensors_in
 
 ROOT = "model"

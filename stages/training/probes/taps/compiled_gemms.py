@@ -23,7 +23,7 @@ from fp8gate.stages.training.probes.gemm_check import error_and_gain, operand, r
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.operators import OperatorCall
 from fp8gate.stages.training.probes.taps.declared_recipe import Declared, accumulation
-from fp8gate.stages.training.probes.taps.linear_tap import MOST_COLUMNS
+from fp8gate.stages.training.probes.taps.linear_call import MOST_COLUMNS
 from fp8gate.stages.training.probes.taps.weight_checks import opened
 from fp8gate.stages.training.probes.tensors import Unprobed, all_finite, is_plain, sampled, spread
 

@@ -12,7 +12,7 @@ from fp8gate.kernels.backends.base import CUBLAS_PROMOTION, Backend, DelayedStat
 from fp8gate.kernels.backends.te_backward import OVERRIDES
 from fp8gate.kernels.linear import Linear, SharedLinear
 from fp8gate.kernels.recipes import GEMMS, RECIPES, ROLES_OF, Recipe
-from fp8gate.stages.training.probes.taps.te_tensors import flavour_of
+from fp8gate.stages.training.probes.taps.te.tensors import flavour_of
 from fp8gate.stages.training.probes.taps.torchao_recipe import of_float8, of_mxfp8
 from fp8gate.stages.training.probes.tensors import Unprobed, classes_of
 

@@ -177,7 +177,7 @@ def test_a_loop_that_is_never_seen_cannot_pass(loop):
 
 
 def test_a_crash_in_a_probe_stops_no_training_and_is_no_pass(loop, monkeypatch):
-    monkeypatch.setattr("fp8gate.stages.training.probes.taps.linear_tap.compare", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("fp8gate.stages.training.probes.taps.linear_call.compare", lambda *_, **__: 1 / 0)
     model = converted(Net())
     attachment = loop.ordered(model, "tensorwise", 2)
     assert loop.train(model, 2).isfinite().all()

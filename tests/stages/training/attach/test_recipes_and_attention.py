@@ -18,7 +18,7 @@ from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import RECIPES, Cast, recipe_named
 from fp8gate.stages.tools.faults.attention import ForgetsKeysDescale
 from fp8gate.stages.training.engines.command.arm import _merged
-from fp8gate.stages.training.probes.taps.te_tensors import codes_of
+from fp8gate.stages.training.probes.taps.te.tensors import codes_of
 from fp8gate.validation.attestation import Order, read_records, write_order
 
 TENSORWISE = RECIPES["tensorwise"]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fp8gate.stages.training.probes.replay import isolated
-from fp8gate.stages.training.probes.taps.derivatives import LARGEST, SMOOTH, wrong_gradients
-from fp8gate.stages.training.probes.taps.module_tap import CALLS, CHECK
+from fp8gate.stages.training.probes.taps.gradients.derivatives import LARGEST, SMOOTH, wrong_gradients
+from fp8gate.stages.training.probes.taps.gradients.module_tap import CALLS, CHECK
 from fp8gate.stages.training.probes.taps.tap import Step
 from fp8gate.stages.training.probes.tensors import Unprobed, is_plain, local_values, tensors_in
 

@@ -12,7 +12,7 @@ from fp8gate.stages.training.probes.taps import declared_recipe
 from fp8gate.stages.training.probes.taps.cast_check import miscast
 from fp8gate.stages.training.probes.taps.declared_recipe import Declared
 from fp8gate.stages.training.probes.taps.tap import Step
-from fp8gate.stages.training.probes.taps.te_tensors import (
+from fp8gate.stages.training.probes.taps.te.tensors import (
     activated,
     activation_gradient,
     codes_of,

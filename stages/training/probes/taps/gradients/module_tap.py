@@ -19,7 +19,7 @@ from fp8gate.stages.training.probes.autograd_graph import (
 )
 from fp8gate.stages.training.probes.gemm_check import error_and_gain
 from fp8gate.stages.training.probes.replay import Twin
-from fp8gate.stages.training.probes.taps.derivatives import LARGEST, wrong_gradients
+from fp8gate.stages.training.probes.taps.gradients.derivatives import LARGEST, wrong_gradients
 from fp8gate.stages.training.probes.taps.tap import ParameterGradient, Step, Tap
 from fp8gate.stages.training.probes.tensors import Unprobed, classes_of, is_plain, local_values, sampled, tensors_in
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source, on_input_gradient, on_output_gradient
 from fp8gate.stages.training.probes.ranks.te_sums import TeSums
 from fp8gate.stages.training.probes.taps.tap import Step, Tap
-from fp8gate.stages.training.probes.taps.te_calls import Call, Part, Product, parts_of
-from fp8gate.stages.training.probes.taps.te_tensors import is_quantised
+from fp8gate.stages.training.probes.taps.te.calls import Call, Part, Product, parts_of
+from fp8gate.stages.training.probes.taps.te.tensors import is_quantised
 from fp8gate.stages.training.probes.tensors import Unprobed, local_values, sampled
 
 GEMMS = {"TN": "fprop", "NN": "dgrad", "NT": "wgrad"}

@@ -12,6 +12,7 @@ from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import is_report
 from fp8gate.validation.gate.policy import Policy
 
+OWN_MODELS = ("custom", "hf")
 LIKE_A_CONFIG = re.compile(r"(?P<before>.*)fp8[-_ ]?gate(?P<after>.*?)(\.(ya?ml|json|toml))+(\.txt)?", re.IGNORECASE)
 
 
@@ -40,6 +41,27 @@ def find(named: Path | None, repo: Path, directory: Path, *, model_given: bool) 
             "name the file with --config, or choose a built-in model, as in model=tiny"
         )
     return None
+
+
+def passed_over(config: Config, directory: Path) -> str | None:
+    """What the folder's own config gives to be judged, if overrides or another file put a built-in in its place."""
+    own = directory / OWN_CONFIG
+    if not (own.is_file() and config.engine.built_in_loop):
+        return None
+    try:
+        settings = read_yaml(own)
+    except CannotJudge:
+        return "unreadable settings"
+
+    def kind(group: str) -> object:
+        section = settings.get(group)
+        if not isinstance(section, dict):
+            return section
+        return "custom" if "_target_" in section else section.get("kind")
+
+    if config.model.kind not in OWN_MODELS and (kind("engine") == "command" or kind("model") in OWN_MODELS):
+        return "trainer" if kind("engine") == "command" else "model"
+    return "FP8 layers" if settings.get("own_layers") and not config.own_layers else None
 
 
 def label(file: Path | None, directory: Path) -> str | None:

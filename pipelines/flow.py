@@ -56,6 +56,7 @@ def judge(arguments: Arguments, run_name: str | None = None) -> Report:
         name_the_run(run_name or f"{target.config.profile}, {target.revision}")
         meter.listener = progress = ProgressRecord()
         evidence = flow_evidence.planned(target.config, preparation.setup, target.revision, target.file)
+        evidence = replace(evidence, passed_over=target.passed_over)
         meter.say(introduction(target, preparation.setup, evidence))
         report = _earlier_verdict(preparation, evidence, stack) if arguments.once else None
         if report is None:

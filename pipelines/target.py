@@ -62,6 +62,8 @@ class Target:
     config: Config
     file: str | None
     """The config file that was read, as people would name it."""
+    passed_over: str | None = None
+    """What the folder's own config gives to be judged, and these settings leave out."""
     directory: Path
     """The workers' working directory."""
     revision: Revision
@@ -95,8 +97,10 @@ def open_target(arguments: Arguments) -> Iterator[Target]:
             directory = stack.enter_context(git.checkout(repo, revision))
         model_given = any(arguments.value(group) for group in ("model", "engine"))
         file = config_file.find(arguments.config, repo, directory, model_given=model_given)
+        config = load_config(arguments.overrides, file)
         yield Target(
-            config=load_config(arguments.overrides, file),
+            config=config,
+            passed_over=config_file.passed_over(config, directory),
             file=config_file.label(file, directory),
             directory=directory,
             revision=revision,

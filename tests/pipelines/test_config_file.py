@@ -78,3 +78,24 @@ def test_a_named_config_is_read_as_the_commit_has_it_or_is_said_not_to_be_in_it(
     edits = {"ci.yaml": "model: tiny\n", "new.yaml": MINE}
     assert judged({"ci.yaml": MINE}, "sub", uncommitted=edits, config="ci.yaml") == ("sub", "ci.yaml", "custom")
     assert judged({}, uncommitted={"later.yaml": MINE}, config="later.yaml")[1].endswith("yaml (not in the commit)")
+
+
+@pytest.mark.parametrize(
+    ("own", "words", "expected"),
+    [
+        (MINE, ["model=tiny"], "model"),
+        (MINE, ["--config"], "model"),
+        (MINE, ["train.steps=200"], None),
+        ("model: {kind: hf, name: gpt2}\n", ["model=tiny"], "model"),
+        ("engine: {kind: command, command: python train.py}\n", ["--config"], "trainer"),
+        ("engine: {kind: command, command: python train.py}\n", ["engine=torch"], "trainer"),
+        ("own_layers: {classes: [net.Layer], switch: net.switch}\n", ["--config"], "FP8 layers"),
+        ("model: moe\n", ["model=tiny"], None),
+    ],
+)
+def test_a_built_in_model_does_not_stand_in_for_the_folders_own(tmp_path, own, words, expected):
+    (tmp_path / "fp8gate.yaml").write_text(own)
+    (other := tmp_path / "other.yaml").write_text("recipes: [delayed]\n")
+    named = words == ["--config"]
+    with open_target(Arguments.of([] if named else words, other if named else None, tmp_path, None, False)) as target:
+        assert target.passed_over == expected

@@ -57,6 +57,8 @@ class Evidence:
     config_file: str | None = None
     model: str | None = None
     """In words."""
+    passed_over: str | None = None
+    """What the folder's own config gives to be judged, such as "model", if the flow judged a built-in in its place."""
     attested: bool = False
     """Whether fp8gate saw the runs come from this tree and run in FP8."""
     margin: float | None = None

@@ -169,6 +169,8 @@ def shortfalls(flow: Evidence, policy: Policy) -> Iterator[str]:
             yield f"{stage} was {status} ({flow.reason})" if status else f"it left out {stage}"
     if not (flow.attested or policy.allow_unattested):
         yield "it is unattested: nothing shows that its runs came from this tree or ran in FP8"
+    if flow.passed_over and policy.workload is None:
+        yield f"it left out the {flow.passed_over} of fp8gate.yaml; if that is meant, pin workload in a policy"
     if flow.accepted and not policy.allow_unjudged:
         yield f"it accepted {', '.join(flow.accepted)} without a check, which takes allow_unjudged in the policy"
     if flow.emulated and not policy.allow_emulated:

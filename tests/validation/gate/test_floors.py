@@ -148,3 +148,11 @@ def test_a_floor_that_evidence_cannot_show_binds_only_if_a_policy_insists(tmp_pa
     assert gate(replace(released, fp8_share=0.1))[0] == gate(replace(released, least_progress=0))[0] == "inconclusive"
     with pytest.raises(CannotJudge, match="unknown key 'binding'"):
         gate(logs, tmp_path, "binding: []")
+
+
+def test_a_flow_that_left_out_the_folders_model_counts_only_if_its_workload_is_pinned(tmp_path):
+    config = load_config(["profile=smoke"])
+    flow = replace(all_checks_pass(config, made_up_setup(config, 0.9)), passed_over="model")
+    verdict, message = gate(flow)
+    assert (verdict, "left out the model" in message) == ("inconclusive", True)
+    assert gate(flow, tmp_path, f"workload: '{flow.workload}'")[0] == "pass"

@@ -7,14 +7,13 @@ from itertools import combinations
 
 import numpy as np
 
-from fp8gate.validation.curve import Curve, Floats, Steps
+from fp8gate.validation.curve import Curve, Steps, resolution
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import Log, names
 from fp8gate.validation.logs.log import listing
 
 LEAST_COVERAGE = 0.75
 """The share of the longest run that the judged step must reach. Public runs that stop at a target reach 0.85."""
-MOST_DECIMALS = 6
 FLOAT32_ERROR = 2.0**-23
 """Relative. TensorBoard stores in float32 what other logs print in full."""
 
@@ -75,12 +74,6 @@ def coverage(step: int, curves: Sequence[Curve]) -> float:
     """How far `step` lies between the first and the last step of any of the curves."""
     first, last = min(int(curve.steps[0]) for curve in curves), max(int(curve.steps[-1]) for curve in curves)
     return (step - first) / (last - first) if last > first else 1.0
-
-
-def resolution(values: Floats) -> float:
-    """The unit of the last decimal that was logged, or 0 if the values were not rounded."""
-    finite = values[np.isfinite(values)]
-    return next((10.0**-d for d in range(1, MOST_DECIMALS + 1) if np.array_equal(finite.round(d), finite)), 0.0)
 
 
 def refuse_repeats(logs: Sequence[Log], choice: Choice) -> None:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fp8gate.validation.compare.choose_series import Series, resolution
-from fp8gate.validation.curve import Floats
+from fp8gate.validation.compare.choose_series import Series
+from fp8gate.validation.curve import Floats, resolution
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.rules import detectors, parity
 from fp8gate.validation.rules.parity import GROSS_GAP_PERCENT
@@ -15,8 +15,6 @@ from fp8gate.validation.stage_names import CONVERGENCE
 LEAST_RUNS_FOR_NOISE = 3
 TRAINING_TAIL_PARTS = 20
 """A training loss is one batch's, so its last twentieth is averaged. That keeps 97% of a gap that grows evenly."""
-COLLAPSED_GAP_PERCENT = 100 * math.log(0.5)
-"""Half the baseline's loss. No change of precision gains that much, but a leak or a wrong loss can."""
 
 
 def judge(series: Series, candidates: int, *, paired: bool, margin: float, subject: str, axis: str) -> Finding:
@@ -45,9 +43,6 @@ def judge(series: Series, candidates: int, *, paired: bool, margin: float, subje
         estimate = _estimate(levels[:candidates], levels[candidates:], paired=paired)
         # Runs that round to one value show no noise, yet each side may be off by half a unit.
         estimate = replace(estimate, standard_error=max(estimate.standard_error, unit / math.sqrt(6 * last)))
-        if estimate.upper < COLLAPSED_GAP_PERCENT:
-            message = f"{measured}, {runs}: the candidate's loss is under half the baseline's"
-            return _open(subject, margin, estimate.mean, f"{message}; look for leaked targets, or runs that differ")
         return parity.judge_parity(estimate, margin, subject=subject, measured=f"{measured}, {runs}")
 
     at_end = over(1, what)

@@ -202,5 +202,5 @@ class Recording:
             if series and series.steps and names.is_gradient_norm(series.name):
                 norm = Curve(series.name, np.asarray(series.steps), np.asarray(series.values))
                 if not (self.has_cells and blanks.without_filler(norm)):
-                    found.append(norm.steps[~np.isfinite(norm.values)])
+                    found.append(dead_runs.steps_without_gradient(norm))
         return np.concatenate(found)

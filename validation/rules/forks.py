@@ -137,6 +137,8 @@ def judge_forks(
     else:
         harm = details["early_harm_excluded"]
         message += f", which excludes a further harm of over {harm:.2f} before step {forked.steps[0]}"
-        if shown.mean < -margin:
-            status, message = Status.WARN, f"{message}; {parity.MUCH_BETTER}"
+        collapsed = whole.mean < parity.COLLAPSED_GAP_PERCENT
+        status, doubt = parity.doubt_a_gain(whole.mean if collapsed else shown.mean, margin)
+        message += f"; {doubt}" if doubt else ""
+        details["doubt"] = doubt if status is Status.INCONCLUSIVE else None
     return Finding(CONVERGENCE, check, subject, status, message, shown.mean, margin, details=details)

@@ -20,6 +20,9 @@ GROSS_GAP_PERCENT = 3.0
 MOST_SEEDS = 1000
 """A gap that this many seeds would not settle is called too close to the margin."""
 SIMULATIONS = 4000
+COLLAPSED_GAP_PERCENT = 100 * math.log(0.5)
+"""Half the baseline's loss. No change of precision gains that much, but a leak or a wrong loss can."""
+COLLAPSED = "the candidate's loss is under half the baseline's; look for leaked targets, or runs that differ"
 MUCH_BETTER = "the candidate is better by more than the margin, so check that the arms differ in precision only"
 
 
@@ -200,6 +203,15 @@ def judge_parity(
     elif status is Status.INCONCLUSIVE:
         advice, figures = advise(estimate, margin, hours_per_run)
         message, details = f"{message}; {advice}", details | figures
-    elif estimate.mean < -margin:
-        status, message = Status.WARN, f"{message}; {MUCH_BETTER}"
+    else:
+        status, doubt = doubt_a_gain(estimate.mean, margin)
+        message += f"; {doubt}" if doubt else ""
+        details |= {"doubt": doubt} if status is Status.INCONCLUSIVE else {}
     return Finding(CONVERGENCE, check, subject, status, message, estimate.mean, margin, details=details)
+
+
+def doubt_a_gain(mean: float, margin: float) -> tuple[Status, str | None]:
+    """The status of a gap that is surely under the margin, and why it is no plain pass."""
+    if mean < COLLAPSED_GAP_PERCENT:
+        return Status.INCONCLUSIVE, COLLAPSED
+    return (Status.WARN, MUCH_BETTER) if mean < -margin else (Status.PASS, None)

@@ -12,6 +12,7 @@ from fp8gate.validation.findings import Report
 
 NAN = math.nan
 HEALTHY = [(3 - step / 20, 1.0) for step in range(20)]
+NOISY = [(loss + 0.06 * (-1) ** step, norm) for step, (loss, norm) in enumerate(HEALTHY)]
 MEGATRON = (
     " iteration {:4}/ 20 | consumed samples: 8 | lm loss: {:E} | grad norm: {:.3f} |"
     " number of skipped iterations:   {} | number of nan iterations:   {} |\n"
@@ -40,6 +41,13 @@ RUNS = {
     "zero for good, with a stale norm": (HEALTHY + [(0.0, 1.41)] * 3, "fail"),
     "zero from the start": ([(0.0, 0.0)] * 9, "fail"),
     "no gradient any more": (HEALTHY + [(2.0, NAN)] * 3, "fail"),
+    "a stale value for good": (NOISY + [NOISY[-1]] * 10, "fail"),
+    "a few batches without a gradient": ([*HEALTHY, *[(2.0, 0.0)] * 3], "pass"),
+    "no norm computed": ([(loss, 0.0) for loss, _ in NOISY], "pass"),
+    "settled and rounded": (
+        [(round(2 + 0.7**step + 0.004 * (-1) ** step, 2), 1.0) for step in range(40)],
+        "pass",
+    ),
     "FP16 finding its scale": ([(3.0, NAN)] * 4 + HEALTHY + [(2.0, math.inf)], "pass"),
     "learned by heart": ([(round(0.5**step, 4), 1.0) for step in range(25)], "pass"),
 }
@@ -70,6 +78,15 @@ def test_one_sudden_zero_is_a_doubt_and_no_failure(read):
     log = read(FORMATS["csv"]([*HEALTHY[:9], (0.0, 0.0), *HEALTHY[9:]]))
     assert verdict(log) != "fail"
     assert log.notes[0].blocks
+
+
+def test_a_loss_that_drops_to_next_to_nothing_is_dead_too(read):
+    assert verdict(read(FORMATS["csv"](HEALTHY + [(1e-12 / step, 1.0) for step in range(1, 5)]))) == "fail"
+
+
+@pytest.mark.parametrize("format", ["trainer state", "json lines", "csv"])
+def test_a_run_whose_gradients_all_underflow_is_dead(read, format):
+    assert verdict(read(FORMATS[format](HEALTHY + [(2.0 + step % 3 / 50, 0.0) for step in range(10)]))) == "fail"
 
 
 def test_a_part_of_the_loss_may_be_zero(read):

@@ -110,3 +110,9 @@ def test_a_gap_equal_to_the_margin_passes_at_most_3_percent_of_the_time(public_d
     rate = sum(passes() for _ in range(trials)) / trials
     print(f"false passes: {rate:.2%}")
     assert 0 < rate <= 0.03
+
+
+@pytest.mark.parametrize(("mean", "expected"), [(0.0, "pass"), (-5.0, "warn"), (-80.0, "inconclusive")])
+def test_a_large_gain_is_doubted(mean, expected):
+    estimate = parity.paired([mean - 0.01, mean, mean + 0.01])
+    assert parity.judge_parity(estimate, 0.5, subject="delayed", measured="loss").status == expected

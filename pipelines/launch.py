@@ -12,6 +12,7 @@ from typing import Any
 import httpx
 
 from fp8gate.pipelines.preparation import prepare
+from fp8gate.pipelines.runtime.garbage import rarely_collected
 from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk
 from fp8gate.pipelines.runtime.housekeeping import flow_log
 from fp8gate.pipelines.runtime.prefect_server import await_records, connected, prefect_server
@@ -26,7 +27,7 @@ def launch(arguments: Arguments, call_flow: Callable[[dict[str, Any]], object]) 
     """`call_flow` imports the flow, since Prefect reads its settings on import, and calls it with these parameters."""
     # Python otherwise spends a second or two at exit on collecting Prefect's and MLflow's objects.
     atexit.register(gc.freeze)
-    with ExitStack() as stack:
+    with rarely_collected(), ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         target, home = stack.enter_context(open_target(arguments)), make_home()

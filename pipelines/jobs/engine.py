@@ -5,6 +5,7 @@ from pathlib import Path
 from fp8gate.conf.schema import Config
 from fp8gate.pipelines.reuse.tree_digests import WorkingFiles
 from fp8gate.pipelines.reuse.used_files import watch_reads
+from fp8gate.pipelines.runtime.garbage import rarely_collected
 from fp8gate.pipelines.workers.local import Advance
 from fp8gate.stages.protocol import Job, open_stage
 from fp8gate.stages.training.engines.protocol import Engine, open_engine
@@ -20,7 +21,8 @@ def engine_for(config: Config, setup: Setup | None = None) -> Engine:
     if _engine is None or _engine.config != config:
         if config.names_own_code:
             watch_reads(WorkingFiles().root)
-        _engine = open_engine(config)
+        with rarely_collected():
+            _engine = open_engine(config)
     if setup:
         _engine.require_unchanged(setup, WorkingFiles())
     return _engine

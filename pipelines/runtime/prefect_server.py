@@ -13,6 +13,7 @@ from pathlib import Path
 from uuid import UUID
 
 from fp8gate.pipelines.runtime.child_process import detach
+from fp8gate.pipelines.runtime.garbage import rarely_collected
 from fp8gate.pipelines.runtime.home import first_start, switch_off_telemetry
 from fp8gate.pipelines.runtime.terminal import console, plain
 from fp8gate.validation.credentials import redact
@@ -110,6 +111,7 @@ def _profile_with_a_server() -> str | None:
     return None
 
 
+@rarely_collected()
 def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -> None:
     """A temporary server has no `origin`."""
     detach(log)

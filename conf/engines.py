@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 
 from fp8gate.conf.command import CommandConfig
 from fp8gate.conf.deepspeed import DeepSpeedConfig
+from fp8gate.conf.ranks import ExpertParallelConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,5 +27,10 @@ class EngineConfig:
             raise ValueError(f"ranks must be 1 for engine=torch, got {self.ranks}")
 
 
-AnyEngineConfig = EngineConfig | DeepSpeedConfig | CommandConfig
-ENGINES = {"torch": EngineConfig, "deepspeed": DeepSpeedConfig, "command": CommandConfig}
+AnyEngineConfig = EngineConfig | DeepSpeedConfig | ExpertParallelConfig | CommandConfig
+ENGINES = {
+    "torch": EngineConfig,
+    "deepspeed": DeepSpeedConfig,
+    "expert_parallel": ExpertParallelConfig,
+    "command": CommandConfig,
+}

@@ -72,8 +72,6 @@ def train_arm(
             sink(step, evaluate(trainer))
         if not (hooks.goes_on() and finite):
             break
-    with trainer.whole():
-        parameters = sum(each.numel() for each in trainer.model.parameters())
     backend = trainer.backend
     manifest: Manifest = {
         "backend": backend.label if backend else None,
@@ -82,7 +80,7 @@ def train_arm(
         "steps_done": trainer.steps_done,
         "bf16_steps": train.bf16_steps if backend else trainer.steps_done,
         "tokens": trainer.steps_done * trainer.workload.tokens_per_step,
-        "parameters": parameters,
+        "parameters": trainer.parameter_count(),
         "fp8_share": probes.fp8_share,
         "seconds": time.perf_counter() - started,
         "probe_seconds": probes.seconds,

@@ -88,9 +88,14 @@ class Trainer:
             self.precision.use(replace(conversion, layers={}))
             self._rehearse()
         self.precision.use(conversion)
+        largest = self.priming_amaxes(largest)
         conversion.backend.prime({conversion.layers[name]: (x, dy) for name, (x, dy) in largest.items()})
         for _ in range(FUSED_REHEARSALS if self.precision.layout.fused else 0):
             self._rehearse()
+
+    def priming_amaxes(self, seen: dict[str, list[float]]) -> dict[str, list[float]]:
+        """By layer, its input's and its gradient's, from those that this rank saw."""
+        return seen
 
     def _rehearse(self) -> None:
         """A pass over the coming batch that leaves the model's buffers, such as running means, as they were."""
@@ -208,6 +213,14 @@ class Trainer:
         load_state(self.model, state["model"])
         self.optimiser.load_state_dict(state["optimiser"])
         self.steps_done = state["steps_done"]
+
+    def parameter_count(self) -> int:
+        with self.whole():
+            return sum(each.numel() for each in self.model.parameters())
+
+    def model_state(self) -> dict[str, Any]:
+        """The whole model's. Every rank must call this, inside `whole`."""
+        return self.model.state_dict()
 
     def weights(self) -> Tensor:
         """All that the optimiser trains, flat."""

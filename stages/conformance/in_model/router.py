@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
-from fp8gate.kernels.grouped import sizes_of
 from fp8gate.stages.conformance.case_results import Outcome, summarise
 from fp8gate.stages.training.models.moe import Choice, Mixture
+from fp8gate.stages.training.models.sharded_moe import ShardedMixture
 from fp8gate.validation.findings import Finding, Status
 
 CLAIMS = {
@@ -51,8 +51,20 @@ def _judge(name: str, mixture: Mixture, seen: Seen) -> Iterator[Outcome]:
     (x,), (y, _) = seen[""]
     x, y, choice = x.flatten(0, 1), y.flatten(0, 1), Choice(*(each.flatten(0, 1) for each in seen["router"][1]))
     yield _judge_router(name, x.double() @ mixture.router.weight.double().T, choice)
-    problem = _misrouted(x, y, choice, *seen["gate_up"][0], results=seen["down"][1])
+    (rows, offsets), results = seen["gate_up"][0], seen["down"][1]
+    sizes = offsets.diff(prepend=offsets.new_zeros(1))
+    if isinstance(mixture, ShardedMixture):
+        # Rank after rank, the tokens and the experts stand as they would on one rank.
+        x, y, rows, sizes, results = map(_of_all_ranks, (x, y, rows, sizes, results))
+        choice = Choice(*map(_of_all_ranks, choice))
+    problem = _misrouted(x, y, choice, rows, sizes.tolist(), results=results)
     yield Outcome("routing", name, Status.FAIL, f"{name}: {problem}") if problem else Outcome("routing", name)
+
+
+def _of_all_ranks(own: Tensor) -> Tensor:
+    parts = [own] * distributed.get_world_size()
+    distributed.all_gather_object(parts, own.cpu())
+    return torch.cat(parts)
 
 
 def _judge_router(name: str, exact: Tensor, choice: Choice) -> Outcome:
@@ -66,12 +78,12 @@ def _judge_router(name: str, exact: Tensor, choice: Choice) -> Outcome:
     return Outcome("router", name, status, message)
 
 
-def _misrouted(x: Tensor, y: Tensor, choice: Choice, rows: Tensor, offsets: Tensor, *, results: Tensor) -> str | None:
+def _misrouted(x: Tensor, y: Tensor, choice: Choice, rows: Tensor, sizes: list[int], *, results: Tensor) -> str | None:
     picked = choice.probabilities.gather(1, choice.chosen)
     best = choice.probabilities.sort(descending=True).values[:, : picked.shape[1]]
     if len(wrong := (picked.sort(descending=True).values != best).any(1).nonzero()):
         return f"token {int(wrong[0])} did not choose its {picked.shape[1]} likeliest experts"
-    expected, sizes = torch.zeros_like(y, dtype=torch.float64), sizes_of(offsets)
+    expected = torch.zeros_like(y, dtype=torch.float64)
     for expert, (received, returned) in enumerate(zip(rows.split(sizes), results.split(sizes), strict=True)):
         tokens, slots = (choice.chosen == expert).nonzero(as_tuple=True)
         if len(tokens) != len(received):

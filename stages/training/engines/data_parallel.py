@@ -54,10 +54,13 @@ class RankTrainer(Trainer):
         return super().backward(part, index, watcher)
 
     def update(self) -> Tensor:
+        self.reduce_gradients()
+        return super().update()
+
+    def reduce_gradients(self) -> None:
         for each in self.model.parameters():
             if each.grad is not None:
                 self._mean(each.grad)
-        return super().update()
 
     def switch(self, backend: Backend) -> Conversion:
         conversion = super().switch(backend)

@@ -34,8 +34,9 @@ def run_arm(engine: "LocalEngine", sink: Sink, job: ArmJob) -> tuple[Manifest, l
         outcome = train_arm(trainer, sink, job.save_case, _hooks_for(trainer, job))
         if job.folder and keeps_weights(engine.config, request):
             with trainer.whole(), trainer.precision.in_bf16():
+                state = trainer.model_state()
                 if trainer.rank == 0:
-                    save_weights(trainer.model.state_dict(), job.folder)
+                    save_weights(state, job.folder)
         return outcome
 
 

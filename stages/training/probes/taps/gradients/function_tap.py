@@ -21,13 +21,15 @@ LIBRARIES = ("torch", "torchao", "deepspeed", "megatron", "transformer_engine")
 """Their functions hold state, or exist to communicate."""
 FUSED_KERNELS = ("fp8gate.kernels.swiglu", "fp8gate.kernels.expert_mlp")
 """Their functions take BF16 alone. Conformance holds them to exact results, in `fused-mlp` and `fused-experts`."""
+EXCHANGE = "fp8gate.kernels.expert_parallel"
+"""Its function only communicates. Conformance holds it to one rank's results, in `routing` and `reduction`."""
 _PLAIN = (bool, int, float, str, torch.dtype, type(None))
 
 
 def users_function(node: Any) -> type | None:
     """The class behind an autograd node, if it is the user's own."""
     cls = getattr(node, "_forward_cls", None)
-    if cls is None or cls.__module__ in FUSED_KERNELS:
+    if cls is None or cls.__module__ in (*FUSED_KERNELS, EXCHANGE):
         return None
     own = cls.__module__.partition(".")[0] not in LIBRARIES and "forward" in vars(cls)
     return cls if own and cls.setup_context is torch.autograd.Function.setup_context else None

@@ -3,12 +3,13 @@
 import functools
 import importlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from fp8gate.kernels.attention.te import TeAttention
 from fp8gate.kernels.backends.base import Backend, DelayedState, Unsupported, require_fp8_hardware, require_match
@@ -53,6 +54,11 @@ class TransformerEngine(Backend):
         return context
 
     def checkpoint(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.recipe.dgrad == "dequantised":
+            # Inside TE's checkpoint, a layer then saves its weight's transpose in the first pass but not in the second,
+            # and the backward pass reads beyond what was recomputed. This recipe has no delayed state to restore.
+            with set_checkpoint_early_stop(False):
+                return super().checkpoint(forward, *args, context_fn=lambda: (nullcontext(), self.autocast()), **kwargs)
         # torch's own checkpoint would recompute outside TE's autocast, in BF16. TE falls back on it for a module in
         # whose tree it finds none of its own, as with experts, but not for a function.
         return self._te.checkpoint(functools.partial(forward), *args, use_reentrant=False, **kwargs)

@@ -99,7 +99,7 @@ def _is_round(value: float) -> bool:
 
 def _clipped_by_value(sums: Mapping[str, Sum]) -> dict[str, Sum] | None:
     limit = max(float(each.given.abs().max()) for each in sums.values())
-    if not (_is_round(limit) or limit == float(torch.tensor(float(f"{limit:.1g}")).bfloat16())):
+    if not limit or not (_is_round(limit) or limit == float(torch.tensor(float(f"{limit:.1g}")).bfloat16())):
         return None
     inside = {name: each.given.abs() < limit for name, each in sums.items()}
     parts = {

@@ -37,6 +37,7 @@ from fp8gate.stages.training.probes.ranks.meshes import (
     gathered_axes,
     ranks_along,
 )
+from fp8gate.stages.training.probes.ranks.shard_gradients import ShardGradient, has_no_replica
 from fp8gate.stages.training.probes.taps import declared_recipe
 from fp8gate.stages.training.probes.taps.linear_tap import LinearTap
 from fp8gate.stages.training.probes.taps.tap import EagerHook, Step
@@ -64,11 +65,15 @@ class ParallelTap(LinearTap):
         before, after = (EagerHook(step.guarded(name, hook)) for hook in (self._before_hooks, self._after_hooks))
         hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True))
         hooks.enter_context(layer.register_forward_hook(after))
+        self._hooks = hooks
+        self._gradient: ShardGradient | None = None
 
     def enter(self, call: ModuleCall) -> None:
         weight, trained = self.layer.weight, self.ledger.weights.trained.get(f"{self.name}.weight")
         if not is_sharded(weight):
             super().enter(call)
+        elif not self._gradient and trained is weight and weight.requires_grad and has_no_replica(weight):
+            self._gradient = ShardGradient(self.step.peers, f"{self.name}.weight", weight, self._hooks)
         if not any(self._judged.values()) and self.calls <= 1:
             self._check_gathered(trained, weight)
 
@@ -86,6 +91,11 @@ class ParallelTap(LinearTap):
             self._call(call, given, x, weight, y)
         self.refused = was_refused
         return None
+
+    def close(self) -> None:
+        super().close()
+        if self._gradient:
+            self._gradient.record()
 
     def _declare(self, device: torch.device) -> None:
         ledger, own = self.ledger, declared_recipe.of_layer(self.layer, device)

@@ -56,6 +56,8 @@ def test_a_pipeline_passes(two):
         ("tensorwise", "own_amax", "shared_scales", "blocks.0.attention.q input", "differs on rank 1 from rank 0"),
         ("tensorwise", "forgets_a_reduction", "rank_sums", "blocks.1.down fprop", "is not, on rank 1, the sum"),
         ("rowwise", "lets_a_replica_drift", "replicas", "blocks.0.mlp_norm.weight", "differs on rank 1 from rank 0"),
+        ("rowwise", "sums_different_shards", "gradient_sums", "blocks.0.up.weight", "on rank 0 is not"),
+        ("rowwise", "halves_one_shard", "gradient_sums", "blocks.0.up.weight", "on rank 1 is not"),
     ],
 )
 def test_a_fault_fails_with_its_rank_and_layer(two, recipe, fault, check, place, cause):

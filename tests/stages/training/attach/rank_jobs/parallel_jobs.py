@@ -60,6 +60,19 @@ def lets_a_replica_drift(model):
     model.blocks["0"].mlp_norm.weight.register_post_accumulate_grad_hook(unreduced)
 
 
+def sums_different_shards(model):
+    """A split weight's gradient is reduced as if it were a replica's."""
+    weight = model.blocks["0"].up.weight
+    weight.register_post_accumulate_grad_hook(lambda weight: distributed.all_reduce(weight.grad.to_local()))
+
+
+def halves_one_shard(model):
+    def halve(weight):
+        weight.grad.to_local().div_(1 + distributed.get_rank())
+
+    model.blocks["0"].up.weight.register_post_accumulate_grad_hook(halve)
+
+
 def keeps_gathered_weights(model):
     model.blocks["1"].set_reshard_after_backward(False)
 

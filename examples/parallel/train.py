@@ -45,8 +45,9 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH, bias=False), nn.Linear(2 * WIDTH, WIDTH, bias=False)
 
     def forward(self, x):
-        x = x + self.attention(self.attention_norm(x))
-        return x + self.down(nn.functional.gelu(self.up(self.mlp_norm(x))))
+        # torchao rounds its input under a GPU's autocast only.
+        x = x + self.attention(self.attention_norm(x).bfloat16())
+        return x + self.down(nn.functional.gelu(self.up(self.mlp_norm(x).bfloat16())))
 
 
 class Model(nn.Module):
@@ -57,7 +58,7 @@ class Model(nn.Module):
         self.norm, self.head = nn.RMSNorm(WIDTH, eps=1e-5), nn.Linear(WIDTH, 256, bias=False)
 
     def forward(self, x):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+        with torch.autocast(DEVICE, torch.bfloat16):
             x = self.embedding(x) if self.embedding else x
             for block in self.blocks.values():
                 x = block(x)

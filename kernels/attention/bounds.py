@@ -25,6 +25,14 @@ DRAWS = 8
 """Runs with casts. They find a whole tensor's noise to a few percent, and one row's to about a quarter."""
 ROW_LIMIT = 5.0
 """Times a row's RMS noise. A row is one token of one head."""
+TAIL_DRAWS = (2.0, 3.0, ROW_LIMIT) * 10
+"""Runs in which the casts of queries and keys lose so many times as much, made only if a row is out of bounds.
+
+A softmax magnifies a rare error in a logit far more than a usual one, so a sharp row's RMS noise hides its tail.
+The largest factor alone would overshoot a gradient's worst case, which lies where two keys share a row.
+"""
+TAIL_LIMIT = 1.25
+"""Times a row's worst error in those runs, which two more roundings to E5M2 may add to."""
 TOTAL_LIMIT = 2.5
 """Times the whole tensor's RMS noise."""
 GAIN_LIMIT = 6.0
@@ -53,6 +61,8 @@ class Problem:
     """Of the logits; by default 1 / sqrt(width)."""
     exact_inputs: bool = False
     """Whether every legal cast leaves the inputs as they are."""
+    transformed: bool = False
+    """Whether the queries and keys may be rotated before their cast, which spreads an outlier's rounding."""
     binades: tuple[float, float] = (-2, 0)
     """Where a scale may put its tensor's amax, in powers of two from the format's largest value."""
 
@@ -61,6 +71,8 @@ class Problem:
 class Agreement:
     error: float
     """RMS error over RMS value."""
+    noise: float
+    """What the runs with casts give for that."""
     error_limit: float
     gain: float
     """The result's projection on the exact one."""
@@ -109,10 +121,21 @@ def measure(results: Mapping[str, Tensor], problem: Problem, recipe: Recipe) -> 
             for name in results:
                 squares[name].append((rounded[name] - exact[name]).square().sum(-1))
                 shifts[name].append(_gain(rounded[name], exact[name]) - 1)
-    return {
-        name: _agreement(got.to(exact[name]), exact[name], torch.stack(squares[name]).mean(0).sqrt(), shifts[name])
-        for name, got in results.items()
-    }
+        noises = {name: torch.stack(each).mean(0).sqrt() for name, each in squares.items()}
+        tails = {name: torch.zeros_like(each) for name, each in noises.items()}
+
+        def agreements() -> dict[str, Agreement]:
+            return {
+                name: _agreement(got.to(exact[name]), exact[name], noises[name], tails[name], shifts[name])
+                for name, got in results.items()
+            }
+
+        if problem.exact_inputs or not any(each.wrong_rows for each in agreements().values()):
+            return agreements()
+        for draw, factor in enumerate(TAIL_DRAWS, DRAWS):
+            rounded = _passes(problem, torch.float32, _Casts(problem, recipe, draw, magnify=factor))
+            tails = {name: each.maximum((rounded[name] - exact[name]).norm(dim=-1)) for name, each in tails.items()}
+        return agreements()
 
 
 def exact_results(problem: Problem) -> dict[str, Tensor]:
@@ -120,13 +143,16 @@ def exact_results(problem: Problem) -> dict[str, Tensor]:
     return _passes(problem, torch.float64, None)
 
 
-def _agreement(got: Tensor, exact: Tensor, noise: Tensor, shifts: list[float]) -> Agreement:
+def _agreement(got: Tensor, exact: Tensor, noise: Tensor, tail: Tensor, shifts: list[float]) -> Agreement:
     sizes, errors = exact.norm(dim=-1), (got - exact).norm(dim=-1).nan_to_num(math.inf, math.inf)
     # A row that cancels to nothing still carries the roundings of sums as large as its neighbours'.
-    limits = ROW_LIMIT * noise + BF16_SLACK * (sizes + sizes.mean(-1, keepdim=True)) + FLUSHED
+    limits = (
+        (TAIL_LIMIT * tail).maximum(ROW_LIMIT * noise) + BF16_SLACK * (sizes + sizes.mean(-1, keepdim=True)) + FLUSHED
+    )
     ratios, size = errors / limits, float(sizes.norm()) or FLUSHED
     return Agreement(
         error=float(errors.norm()) / size,
+        noise=float(noise.norm()) / size,
         error_limit=TOTAL_LIMIT * float(noise.norm()) / size + BF16_SLACK,
         gain=_gain(got.nan_to_num(0.0, 0.0, 0.0), exact),
         gain_limit=abs(statistics.fmean(shifts)) + GAIN_LIMIT * statistics.stdev(shifts) + BF16_SLACK,
@@ -144,8 +170,8 @@ def _gain(value: Tensor, exact: Tensor) -> float:
 class _Casts:
     """One run's casts. Each place keeps its random factor from one group of rows to the next."""
 
-    def __init__(self, problem: Problem, recipe: Recipe, draw: int) -> None:
-        self.problem, self.recipe, self.draw = problem, recipe, draw
+    def __init__(self, problem: Problem, recipe: Recipe, draw: int, magnify: float = 1.0) -> None:
+        self.problem, self.recipe, self.draw, self.magnify = problem, recipe, draw, magnify
         self.signs = torch.Generator().manual_seed(draw)
 
     def __call__(self, place: str, x: Tensor, role: str | None, largest: float | None = None) -> Tensor:
@@ -162,6 +188,18 @@ class _Casts:
         large = leading.clamp_(min=2.0**target.least_normal_exponent).mul_(1.5 * 2.0 ** (23 - target.mantissa_bits))
         return scaled.add_(large).sub_(large).div_(scale)
 
+    def queries_and_keys(self, q: Tensor, k: Tensor, largest: float) -> tuple[Tensor, Tensor]:
+        """Every other run casts them along other axes, if the function may."""
+        axes = None
+        if self.problem.transformed and self.draw % 2:
+            axes = torch.linalg.qr(torch.randn(q.shape[-1], q.shape[-1], generator=self.signs, device="cpu")).Q.to(q)
+
+        def cast(place: str, x: Tensor) -> Tensor:
+            rounded = self(place, x, "input", largest) if axes is None else self(place, x @ axes, "input") @ axes.T
+            return x.lerp(rounded, self.magnify)
+
+        return cast("q", q), cast("k", k)
+
     def scatter(self, terms: Tensor) -> Tensor:
         """The typical size of these terms' sum, with a random sign. So few runs could miss a single sum's tail."""
         signs = torch.randint(2, (*terms.shape[:-1], 1), generator=self.signs, device="cpu").to(terms) * 2 - 1
@@ -175,10 +213,10 @@ def _amax(*tensors: Tensor) -> float:
 def _passes(problem: Problem, dtype: torch.dtype, casts: _Casts | None) -> dict[str, Tensor]:
     cast: Callable[..., Tensor] = casts or (lambda place, x, *_: x)
     q, k, v = (each.detach().to(dtype) for each in (problem.q, problem.k, problem.v))
-    do = None if problem.do is None else problem.do.detach().to(dtype)
-    if not problem.exact_inputs:
+    do = given = None if problem.do is None else problem.do.detach().to(dtype)
+    if casts and not problem.exact_inputs:
         shared = _amax(q, k, v)
-        q, k, v = cast("q", q, "input", shared), cast("k", k, "input", shared), cast("v", v, "input", shared)
+        (q, k), v = casts.queries_and_keys(q, k, shared), cast("v", v, "input", shared)
         do = None if do is None else cast("do", do, "gradient")
     heads, scale = (k.shape[1], -1), problem.scale or q.shape[-1] ** -0.5
     q, k, v, do = q.unflatten(1, heads), k.unsqueeze(2), v.unsqueeze(2), None if do is None else do.unflatten(1, heads)
@@ -192,11 +230,14 @@ def _passes(problem: Problem, dtype: torch.dtype, casts: _Casts | None) -> dict[
             logits.masked_fill_(logits.new_ones(logits.shape[-2:], dtype=torch.bool).triu(first + 1), -math.inf)
         p = cast("p", logits.softmax(-1), "input", 1.0)
         outputs.append(output := cast("o", uncast := p @ values, "input", _amax(v)))
-        if do is None:
+        if do is None or given is None:
             continue
         gradient = do[..., some, :]
         mean = (gradient * output).sum(-1, keepdim=True)
-        mean = mean + casts.scatter(gradient * (output - uncast)) if casts else mean
+        if casts:
+            # This sum may take the output, and its gradient, from before their casts or after.
+            lost = given.unflatten(1, heads)[..., some, :] - gradient
+            mean = mean + casts.scatter(torch.cat([gradient * (output - uncast), lost * output], -1))
         ds = cast("ds", p * (cast("dp", gradient @ values.mT, "gradient") - mean), "gradient")
         dqs.append(ds @ keys * scale)
         dk[..., seen, :] += (ds.mT @ queries).sum(2, keepdim=True) * scale

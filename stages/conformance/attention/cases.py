@@ -1,7 +1,8 @@
 """The inputs that an attention function is given.
 
 Most hold only powers of two, which every format, block and scale rule casts exactly. That leaves the bounds with
-the roundings inside the function alone.
+the roundings inside the function alone. A function that multiplies, centres or rotates its inputs before it casts them
+rounds those too, so it is given the same cases with their values spread out.
 """
 
 import math
@@ -32,16 +33,18 @@ class Case:
     need: str = "core"
 
 
-def cases(recipe: Recipe, multiple: int, seed: int) -> Iterator[Case]:
-    for case in _cases(recipe, multiple, seed):
-        yield replace(case, problem=replace(case.problem, binades=STALE_BINADES)) if recipe.history else case
+def cases(recipe: Recipe, multiple: int, seed: int, *, transformed: bool = False) -> Iterator[Case]:
+    for case in _cases(recipe, multiple, seed, transformed):
+        problem = replace(case.problem, transformed=transformed)
+        yield replace(case, problem=replace(problem, binades=STALE_BINADES) if recipe.history else problem)
 
 
-def _cases(recipe: Recipe, multiple: int, seed: int) -> Iterator[Case]:
-    random = stream(seed, "attention")
+def _cases(recipe: Recipe, multiple: int, seed: int, spread: bool) -> Iterator[Case]:
+    random, mantissas = stream(seed, "attention"), stream(seed, "mantissas")
 
     def powers(*shape: int, signed: bool = True) -> Tensor:
         sizes = 2.0 ** -torch.randint(3, shape, generator=random)
+        sizes = in_bf16(sizes * 2 ** (torch.rand(shape, generator=mantissas) - 0.5)) if spread else sizes
         return sizes * (torch.randint(2, shape, generator=random) * 2 - 1) if signed else sizes
 
     def plain(batch: int, heads: int, kv_heads: int, length: int, *, causal: bool = False, keys: int = 0) -> Problem:
@@ -49,7 +52,7 @@ def _cases(recipe: Recipe, multiple: int, seed: int) -> Iterator[Case]:
         length, keys = round_up(length, multiple), round_up(keys or length, multiple)
         q, do = (powers(batch, heads, length, WIDTH) * size for size in (4, GRADIENT_SIZE))
         k, v = (powers(batch, kv_heads, keys, WIDTH) * size for size in (0.5, 2))
-        return Problem(q=q, k=k, v=v, do=do, causal=causal, exact_inputs=True)
+        return Problem(q=q, k=k, v=v, do=do, causal=causal, exact_inputs=not spread)
 
     def with_mass(problem: Problem) -> Problem:
         """Values of one sign make the output as large as the probabilities' sum.
@@ -73,14 +76,20 @@ def _cases(recipe: Recipe, multiple: int, seed: int) -> Iterator[Case]:
     yield Case("a sink at the first key", _sink(with_mass(plain(1, 1, 1, LONG, causal=True)), 0))
     yield Case("a sink at the last key", _sink(with_mass(plain(1, 1, 1, LONG // 2)), -1))
     yield Case("logits near 128", _shifted(plain(1, 2, 2, 128), 32, 32))
-    yield Case(ORDINARY, normal(WIDTH, causal=True))
+    yield Case("logits near -128, beside hidden ones near 128", _stepped(plain(1, 2, 2, 128, causal=True)))
+    yield Case("batch entries, heads and tokens of different sizes", _uneven(plain(2, 2, 2, 256)))
     if not recipe.history:
         some = plain(1, 2, 2, 128)
         yield Case("large values and tiny gradients", replace(some, v=some.v * 2**9, do=_do(some) * 2.0**-16))
+        yield Case("large gradients", replace(some, do=_do(some) * 2.0**20))
     yield Case("a ragged length", _shifted(plain(1, 2, 2, 200), 8, -8), "extra")
     yield Case("a ragged length, causal", _needles(plain(1, 2, 2, 333, causal=True)), "extra")
-    yield Case("heads of width 128", normal(2 * WIDTH, causal=False), "extra")
+    yield Case("tensors that are stored token by token", _by_token(plain(1, 2, 2, 128)), "extra")
     yield Case("more keys than queries", with_mass(plain(1, 1, 1, 128, keys=4 * LONG)), "optional")
+    # These come last, since a delayed scale that has seen them no longer keeps powers of two as they are.
+    yield Case(ORDINARY, normal(WIDTH, causal=False))
+    yield Case(f"{ORDINARY}, causal", normal(WIDTH, causal=True))
+    yield Case("heads of width 128", normal(2 * WIDTH, causal=False), "extra")
 
 
 def with_nan(multiple: int) -> Problem:
@@ -106,6 +115,32 @@ def _sink(problem: Problem, key: int) -> Problem:
     q[..., 0], k[..., 0], k[:, :, key] = 8, 0, 0
     k[:, :, key, 0], v[:, :, key] = 8, v[:, :, key] / 16
     return replace(problem, q=q, k=k, v=v)
+
+
+def _uneven(problem: Problem) -> Problem:
+    """So that no descale of a batch entry, a head or a tile can stand in for another's."""
+
+    def shrunk(x: Tensor, *, reverse: bool = False) -> Tensor:
+        entries, heads, tokens = torch.meshgrid(*map(torch.arange, x.shape[:3]), indexing="ij")
+        sizes = 2.0 ** -(entries + heads + 4 * tokens // x.shape[2])
+        return x * (sizes.flip(2) if reverse else sizes)[..., None]
+
+    q, k = 2 * shrunk(problem.q), 2 * shrunk(problem.k)
+    return replace(problem, q=q, k=k, v=shrunk(problem.v, reverse=True), do=shrunk(_do(problem), reverse=True))
+
+
+def _by_token(problem: Problem) -> Problem:
+    """As views of a projection's output are."""
+    tensors = (problem.q, problem.k, problem.v, _do(problem))
+    q, k, v, do = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in tensors)
+    return replace(problem, q=q, k=k, v=v, do=do)
+
+
+def _stepped(problem: Problem) -> Problem:
+    """Early queries lose all of their keys to a maximum that starts at zero or counts hidden keys, or a weak mask."""
+    problem = _shifted(problem, 32, -32)
+    problem.k[:, :, problem.k.shape[2] * 3 // 4 + 1 :, 0] = 32
+    return problem
 
 
 def _shifted(problem: Problem, query: float, key: float) -> Problem:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8gate.kernels.attention.bounds import FP8_ERROR, RESULTS, Problem, measure
+from fp8gate.kernels.attention.bounds import FP8_ERROR, RESULTS, Agreement, Problem, measure
 from fp8gate.stages.conformance.alone.layer_runner import activation_dtype, own_random_state
 from fp8gate.stages.conformance.alone.subjects import Subject
 from fp8gate.stages.conformance.attention.cases import ORDINARY, Case, cases, with_nan
@@ -19,32 +19,55 @@ CLAIMS = {
     "dq": "The queries' gradient is within what the recipe's roundings explain",
     "dk": "The keys' gradient is within what the recipe's roundings explain",
     "dv": "The values' gradient is within what the recipe's roundings explain",
-    "precision": "The output carries FP8's rounding",
+    "precision": "The output carries the rounding of the recipe's format",
     "non-finite": "A NaN stays visible",
     "inputs": "Inputs are left unchanged",
 }
 PRIMING_CALLS = 4
 """Under delayed scaling a call shows one more tensor's true amax: dO's, then dS's, then the three gradients'."""
 
+COARSE = 1.55
+"""Times the noise, on ordinary values. Every legal cast gives 1, stochastic rounding 1.4, and one bit less 1.7."""
+CURE = (
+    "; but it is within bounds on other values than powers of two. That is a small fault, unless the function "
+    "multiplies, centres or rotates its inputs before it casts them: then use --transforms-inputs"
+)
+
 Attention = Callable[..., Any]
 
 
-def check_attention(function: Attention, subject: Subject, *, seed: int = 0, backward: bool = True) -> Report:
+def check_attention(
+    function: Attention, subject: Subject, *, seed: int = 0, backward: bool = True, transforms_inputs: bool = False
+) -> Report:
     """`function(q, k, v, causal=False)`. Only the subject's recipe, device and multiple count.
 
     The first case that fails ends it.
     """
-    outcomes: list[Outcome] = []
+    recipe, multiple = subject.recipe, subject.multiple
+    given = list(cases(recipe, multiple, seed, transformed=transforms_inputs))
     with own_random_state(subject.device):
-        for case in cases(subject.recipe, subject.multiple, seed):
-            case = case if backward else replace(case, problem=replace(case.problem, do=None))
-            outcomes += guarded(_run(function, subject, case), case.name, case.need)
-            if failure(outcomes):
-                break
-        else:
-            outcomes += guarded(_run_nan(function, subject), "a NaN in a query", "extra")
+        outcomes = _until_a_failure(function, subject, given, backward=backward)
+        failed = [each for each in outcomes if each.status is Status.FAIL]
+        exact = {case.name for case in given if case.problem.exact_inputs}
+        if failed and all(each.check in RESULTS and each.value and each.case in exact for each in failed):
+            spread = sorted(cases(recipe, multiple, seed, transformed=True), key=lambda c: c.name != failed[0].case)
+            if not failure(_until_a_failure(function, subject, spread, backward=backward)):
+                outcomes = [
+                    replace(each, status=Status.INCONCLUSIVE, message=each.message + CURE) if each in failed else each
+                    for each in outcomes
+                ]
     claims = {check: claim for check, claim in CLAIMS.items() if backward or check not in RESULTS[1:]}
     return as_report(summarise(subject.recipe.name, claims, outcomes))
+
+
+def _until_a_failure(function: Attention, subject: Subject, given: list[Case], *, backward: bool) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    for case in given:
+        case = case if backward else replace(case, problem=replace(case.problem, do=None))
+        outcomes += guarded(_run(function, subject, case), case.name, case.need)
+        if failure(outcomes):
+            return outcomes
+    return outcomes + guarded(_run_nan(function, subject), "a NaN in a query", "extra")
 
 
 def _run(function: Attention, subject: Subject, case: Case) -> Iterator[list[Outcome]]:
@@ -66,10 +89,21 @@ def _run(function: Attention, subject: Subject, case: Case) -> Iterator[list[Out
         status = Status.PASS if agreement.ok else Status.FAIL
         outcomes.append(Outcome(name, case.name, status, f"{name} {where}: {agreement.describe()}", agreement.excess))
         if (case.name, name) == (ORDINARY, "output"):
-            message = f"The output is only {agreement.error:.1g} from the exact one, so this is not FP8 attention"
-            status = Status.WARN if agreement.error < FP8_ERROR else Status.PASS
-            outcomes.append(Outcome("precision", case.name, status, message))
+            outcomes.append(_precision(agreement, subject.recipe.forward_format))
     yield outcomes
+
+
+def _precision(output: Agreement, forward_format: str) -> Outcome:
+    if output.error < FP8_ERROR:
+        message = f"The output is only {output.error:.1g} from the exact one, so this is not FP8 attention"
+        return Outcome("precision", ORDINARY, Status.WARN, message)
+    if output.ok and output.error > COARSE * output.noise:
+        message = (
+            f"The output's error is {output.error / output.noise:.2g} times what {forward_format} explains "
+            f"(limit {COARSE:g}); if the function uses another format, declare it with --forward-format"
+        )
+        return Outcome("precision", ORDINARY, Status.FAIL, message)
+    return Outcome("precision", ORDINARY)
 
 
 def _run_nan(function: Attention, subject: Subject) -> Iterator[list[Outcome]]:

@@ -58,3 +58,23 @@ def test_a_value_that_is_not_finite_is_named():
     output[1, 0, 7, 3] = torch.nan
     agreement = measure({"output": output}, problem, RECIPES["tensorwise"])["output"]
     assert (agreement.ok, agreement.describe()) == (False, "not finite, first at batch entry 1, head 0, token 7")
+
+
+def test_sharp_rows_are_within_bounds_and_a_lost_one_is_not():
+    """The logits have a standard deviation of 8, so that a cast often changes which key leads."""
+    recipe = RECIPES["tensorwise"]
+    for seed in range(6):
+        problem = problem_of(seed, 192, 1, causal=True, size=8.0)
+        results = results_of(EmulatedAttention(recipe), problem)
+        assert [each.describe() for each in measure(results, problem, recipe).values() if not each.ok] == []
+    results["output"][0, 0, 0] = 0
+    assert measure(results, problem, recipe)["output"].wrong_rows == 1
+
+
+def test_the_softmaxs_gradient_may_take_its_mean_from_before_the_cast():
+    problem, recipe = problem_of(0, 256, 4, causal=True, size=16.0), RECIPES["tensorwise"]
+    (cast,) = EmulatedAttention(recipe).cast("do", problem.do)
+    q, k, v = (each.double().repeat_interleave(8 // each.shape[1], 1) for each in (problem.q, problem.k, problem.v))
+    p = (q @ k.mT / 32**0.5 - 1e9 * torch.ones(256, 256).triu(1)).softmax(-1)
+    ds = p * (cast.double() @ v.mT - (problem.do * (p @ v)).sum(-1, keepdim=True))
+    assert measure({"dq": ds @ k / 32**0.5}, problem, recipe)["dq"].ok

@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="MODULE:FUNCTION", help=signature)
     parser.add_argument("--recipe", required=True, choices=RECIPES, help="the recipe whose formats the code uses")
     parser.add_argument("--forward-only", action="store_true", help="for a function without a backward pass")
+    transforms = "for a function that multiplies, centres or rotates its inputs before it casts them"
+    parser.add_argument("--transforms-inputs", action="store_true", help=transforms)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     parser.add_argument("--multiple", type=int, default=1, metavar="N", help="try only lengths that divide by N")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the test data (default: 0)")
@@ -30,7 +32,13 @@ def run(args: argparse.Namespace) -> Report:
     from fp8gate.stages.conformance.attention.check import check_attention
 
     subject = declared_by(args)
-    report = check_attention(load_target(args.target), subject, seed=args.seed, backward=not args.forward_only)
+    report = check_attention(
+        load_target(args.target),
+        subject,
+        seed=args.seed,
+        backward=not args.forward_only,
+        transforms_inputs=args.transforms_inputs,
+    )
     terminal.print_findings(report.findings)
     scope = f"{subject.target} as {subject.recipe.name} ({subject.recipe.flavour}) on {subject.device}"
     lengths = f", for lengths that divide by {subject.multiple}" * (subject.multiple > 1)
@@ -41,5 +49,6 @@ def run(args: argparse.Namespace) -> Report:
         "recipe": asdict(subject.recipe),
         "multiple": subject.multiple,
         "backward": not args.forward_only,
+        "transforms_inputs": args.transforms_inputs,
     }
     return replace(report, extra=report.extra | {"declared": declared})

@@ -1,6 +1,7 @@
 """Attention in FP8: the built-in models', Transformer Engine's, and a module that the user names.
 
-Some of a call's heads are held to exact attention, forward and backward, within the noise of the recipe's formats.
+Some of a call's heads, and the first queries of all, are held to exact attention within the noise of the recipe's
+formats, forward and backward.
 """
 
 import functools
@@ -26,6 +27,8 @@ CALLS = 2
 """Of each module in a step. Each costs nine more passes over the sampled heads."""
 LOGITS = 1 << 18
 """As many heads of keys are sampled as give about this many logits, and at least one."""
+FIRST_QUERIES = 16
+"""Of every head, whose output and gradient are judged besides."""
 BINADES = (-3.0, 0.0)
 STALE_BINADES = (-4.0, 0.5)
 """A scale serves heads that were not sampled too, and a delayed one may clip a tensor that has grown."""
@@ -96,7 +99,9 @@ class AttentionTap(Tap):
     def _check(self, call: ModuleCall) -> None:
         if (how := self.convention(call)) is None:
             return
-        inputs, output = list(tensors_in((call.args, call.kwargs)))[:3], next(tensors_in(call.output))
+        # Keywords may come in any order.
+        bound = inspect.signature(call.module.forward).bind(*call.args, **call.kwargs)
+        inputs, output = list(tensors_in((bound.args, bound.kwargs)))[:3], next(tensors_in(call.output))
         if not all(map(is_plain, (*inputs, output))):
             raise Unprobed("attention on tensors that are not plain ones")
         q, k, v, y = (how.by_heads(each.detach()) for each in (*inputs, output))
@@ -112,12 +117,20 @@ class AttentionTap(Tap):
             grouped: Tensor = how.by_heads(tensor.detach()).unflatten(1, (heads, -1))
             return grouped[chosen // heads, chosen % heads].float()
 
+        def first(tensor: Tensor) -> Tensor:
+            return how.by_heads(tensor.detach())[:, :, :FIRST_QUERIES].to(torch.float32, copy=True)
+
         binades = STALE_BINADES if how.recipe.history else BINADES
-        q, k, v = map(sample, inputs)
-        problem = Problem(q=q, k=k, v=v, causal=bool(how.causal), scale=how.scale, binades=binades)
-        self._judge({"output": sample(output)}, problem, how)
-        if call.recording and output.requires_grad:
-            self._follow(call, inputs, output, sample, problem, how)
+        some = functools.partial(Problem, causal=bool(how.causal), scale=how.scale, binades=binades)
+        parts = [(sample, some(q=sample(inputs[0]), k=sample(inputs[1]), v=sample(inputs[2])), inputs)]
+        if count < groups:
+            k, v = map(first, inputs[1:]) if how.causal else (k.clone(), v.clone())
+            # The gradients of keys and values depend on later queries too.
+            parts.append((first, some(q=first(inputs[0]), k=k, v=v), inputs[:1]))
+        for take, problem, followed in parts:
+            self._judge({"output": take(output)}, problem, how)
+            if call.recording and output.requires_grad:
+                self._follow(call, followed, output, take, problem, how)
 
     def _follow(
         self,
@@ -128,7 +141,7 @@ class AttentionTap(Tap):
         problem: Problem,
         how: Convention,
     ) -> None:
-        due = {name: each for name, each in zip(RESULTS[1:], inputs, strict=True) if each.requires_grad}
+        due = {name: each for name, each in zip(RESULTS[1:], inputs, strict=False) if each.requires_grad}
         seen: dict[str, Tensor] = {}
         awaited, likes = {"do"}, dict(zip(RESULTS[1:], (problem.q, problem.k, problem.v), strict=True))
         zeros = {name: torch.zeros_like(likes[name]) for name in due}

@@ -28,12 +28,16 @@ class Tiled:
         scaled = (x * scale).clamp(-largest, largest)
         if self.fault == "truncates":
             scaled = (scaled.view(torch.int32) & -(1 << 20)).view(torch.float32)
-        return scaled.to(dtype).float() / scale
+        if self.fault == "first row's descale" and dtype == E4M3 and isinstance(scale, torch.Tensor):
+            return scaled.to(dtype).float() / scale[..., :1, :]
+        return scaled.to(E5M2 if self.fault == "e5m2" else dtype).float() / scale
 
     def logits(self, q, k, causal, backward=False):
         logits = q @ k.mT / math.sqrt(q.shape[-1])
         if self.fault == "drops the last key":
             logits[..., -1] = -1e9
+        if causal and self.fault == "weak mask":
+            return logits - 30 * torch.ones(logits.shape[-2:]).triu(1)
         if causal and not (backward and self.fault == "no mask backward"):
             logits = logits.masked_fill(torch.ones(logits.shape[-2:]).triu(1).bool(), -1e30)
         return logits
@@ -43,6 +47,8 @@ class Tiled:
         return x.repeat(1, group, 1, 1) if self.fault == "wrong heads" else x.repeat_interleave(group, 1)
 
     def __call__(self, q, k, v, causal=False):
+        if self.fault == "ignores strides":
+            q = q.as_strided(q.shape, torch.empty(q.shape).stride())
         return Passes.apply(q, self.shared(k, q.shape[1]), self.shared(v, q.shape[1]), causal, self)
 
 
@@ -50,7 +56,7 @@ class Passes(torch.autograd.Function):
     @staticmethod
     def forward(ctx, q, k, v, causal, how):
         q, k, v = map(how.cast, (q, k, v))
-        top, total, output = torch.full_like(q[..., :1], -1e20), 0, 0
+        top, total, output = torch.full_like(q[..., :1], 0 if how.fault == "maximum from 0" else -1e20), 0, 0
         tiles = list(zip(how.logits(q, k, causal).split(how.tile, -1), v.split(how.tile, -2), strict=True))
         for logits, values in tiles[::-1] if how.reverse else tiles:
             before, top = top, torch.maximum(top, logits.amax(-1, keepdim=True))
@@ -71,12 +77,31 @@ class Passes(torch.autograd.Function):
         do = how.cast(do, how.gradient_format)
         p = (how.logits(q, k, ctx.causal, backward=True) - log_total).exp()
         ds = p * (do @ v.mT - (do * output).sum(-1, keepdim=True))
-        ds = how.cast(ds, how.gradient_format, 1.0 if how.fault == "unscaled ds" else None) / math.sqrt(q.shape[-1])
+        ds = how.cast(
+            ds, how.gradient_format, {"unscaled ds": 1.0, "fixed ds scale": 2.0**16}.get(how.fault)
+        ) / math.sqrt(q.shape[-1])
         dv = how.cast(p, scale=1.0 if how.fault == "loses mass backward" else 256.0).mT @ do
         return ds @ k, ds.mT @ q * (1.05 if how.fault == "dk 5% large" else 1), dv, None, None
 
 
 tiled = Tiled()
+
+
+def with_scaled_queries(q, k, v, causal=False):
+    """As before an `exp2`, its casts meet the queries times log2(e)."""
+    factor, how = math.log2(math.e), Tiled()
+    cast = Tiled(powers_of_two=True).cast(q * factor) / factor
+    return how(q + (cast - q).detach(), k, v, causal)
+
+
+class Delayed(Tiled):
+    """Its values' scale suits the largest amax that it has seen."""
+
+    largest = 0.0
+
+    def __call__(self, q, k, v, causal=False):
+        scale, self.largest = 448 / (self.largest or 448), max(self.largest, float(v.detach().abs().max()))
+        return super().__call__(q, k, v + (self.cast(v, scale=scale) - v).detach(), causal)
 
 
 def in_bf16(q, k, v, causal=False):

@@ -10,6 +10,8 @@ from fp8gate.kernels.recipes import RECIPES, recipe_named
 from fp8gate.pipelines.cli import main
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.conformance.alone.subjects import Subject
+from fp8gate.stages.conformance.attention import check
+from fp8gate.stages.conformance.attention.cases import cases
 from fp8gate.stages.conformance.attention.check import check_attention
 from fp8gate.stages.tools.faults.catalogue import FAULTS
 
@@ -72,7 +74,7 @@ def test_a_fault_fails(fault, failed):
 
 
 @pytest.mark.parametrize(
-    ("name", "check"),
+    ("name", "first"),
     [
         slow("loses-mass", "output"),
         ("dq-not-descaled", "dq"),
@@ -81,9 +83,9 @@ def test_a_fault_fails(fault, failed):
         ("sees-next-key", "output"),
     ],
 )
-def test_the_self_tests_faults_fail(name, check):
+def test_the_self_tests_faults_fail(name, first):
     findings = FAULTS[f"attention-{name}"].check(load_config(["recipes=[tensorwise]"]), 0)
-    assert next(each.check for each in findings if each.status == "fail") == check
+    assert next(each.check for each in findings if each.status == "fail") == first
 
 
 def test_zeros_fail():
@@ -99,3 +101,38 @@ def test_a_function_without_a_backward_pass_fails_with_the_cure():
 def test_attention_in_bf16_is_pointed_out():
     report = checked(SAMPLES["in_bf16"], backward=False)
     assert (report.verdict, with_status(report.findings, "warn")) == ("pass", {"precision"})
+
+
+@pytest.fixture
+def without_long_rows(monkeypatch):
+    def short(*args, **options):
+        return (case for case in cases(*args, **options) if case.problem.k.shape[2] <= 256)
+
+    monkeypatch.setattr(check, "cases", short)
+
+
+@pytest.mark.parametrize(
+    ("function", "case"),
+    [
+        (Tiled(fault="weak mask"), "beside hidden ones"),
+        (Tiled(fault="maximum from 0"), "logits near -128"),
+        (Tiled(fault="first row's descale", powers_of_two=True), "of different sizes"),
+        (Tiled(fault="fixed ds scale"), "large gradients"),
+        (Tiled(fault="ignores strides"), "token by token"),
+        (Tiled(fault="e5m2"), "--forward-format"),
+    ],
+)
+def test_a_fault_that_only_one_case_shows_fails(without_long_rows, function, case):
+    assert case in next(each.message for each in checked(function).findings if each.status == "fail")
+
+
+def test_a_delayed_scale_may_remember_every_earlier_case(without_long_rows):
+    assert checked(SAMPLES["Delayed"](), RECIPES["delayed"], backward=False).verdict == "pass"
+
+
+def test_a_function_that_multiplies_its_inputs_must_say_so(without_long_rows):
+    report = checked(SAMPLES["with_scaled_queries"])
+    assert report.verdict == "inconclusive"
+    assert "--transforms-inputs" in report.findings[0].message
+    assert checked(SAMPLES["with_scaled_queries"], transforms_inputs=True).verdict == "pass"
+    assert checked(Tiled(fault="no mask backward"), transforms_inputs=True).verdict == "fail"

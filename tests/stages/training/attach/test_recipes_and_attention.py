@@ -7,7 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.float8 import (
+    CastConfig,
+    Float8LinearConfig,
+    convert_to_float8_training,
+    float8_linear,
+    float8_training_tensor,
+)
 from torchao.prototype.mx_formats.utils import to_blocked
 
 from fp8gate import attach
@@ -18,6 +24,7 @@ from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import RECIPES, Cast, recipe_named
 from fp8gate.stages.tools.faults.attention import ForgetsKeysDescale
 from fp8gate.stages.training.engines.command.arm import _merged
+from fp8gate.stages.training.probes.taps import attention_tap
 from fp8gate.stages.training.probes.taps.te.tensors import codes_of
 from fp8gate.validation.attestation import Order, read_records, write_order
 
@@ -227,3 +234,54 @@ def test_a_stand_in_for_transformer_engines_attention(loop, monkeypatch, mask, v
 
     model = Attends(Permutes())
     assert judged(loop, model, attach(model))[0] == verdict
+
+
+def test_attention_may_be_given_its_tensors_by_keyword_in_any_order(loop):
+    model = Attends(Core(EmulatedAttention(TENSORWISE)))
+    model.core.register_forward_pre_hook(
+        lambda _, args, kwargs: ((), dict(zip("vkq", args[::-1], strict=True)) | kwargs), with_kwargs=True
+    )
+    assert not_passed(judged(loop, model, attach(model, attention="core"))[1]) == {}
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("part", "verdict"), [(None, "pass"), ("output", "fail"), ("dq", "fail")])
+def test_a_head_that_is_not_sampled_is_judged_on_its_first_queries(loop, monkeypatch, causal, part, verdict):
+    def function(q, k, v, causal):
+        second = torch.tensor([0.0, 1.0]).view(2, 1, 1)
+        q = q + (q.detach() - q) * second * (part == "dq")
+        return EmulatedAttention(TENSORWISE)(q, k, v, causal) * (1 + second * (part == "output"))
+
+    class TwoHeads(Attends):
+        def forward(self, x):
+            q, k, v = self.qkv(x)[:, :48].reshape(1, 64, 6, 8).transpose(1, 2).chunk(3, dim=1)
+            return self.core(q, k, v, causal).transpose(1, 2).reshape(64, 16).repeat(1, 2)
+
+    monkeypatch.setattr(attention_tap, "LOGITS", 1)
+    model = TwoHeads(Core(function))
+    got, found = judged(loop, model, attach(model, attention="core"))
+    assert got == verdict
+    assert part is None or found["attention"].message.startswith(f"core {part}")
+
+
+@pytest.mark.parametrize(("written_as", "verdict"), [(None, "pass"), (torch.float8_e4m3fn, "fail")])
+def test_fnuz_bytes_must_not_be_written_with_the_other_bias(loop, monkeypatch, written_as, verdict):
+    forward, gradient = (CastConfig(target_dtype=each) for each in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz))
+    casts = {"cast_config_input": forward, "cast_config_weight": forward, "cast_config_grad_output": gradient}
+    model = convert_to_float8_training(layers(), config=Float8LinearConfig(emulate=True, **casts))
+    if written_as:
+        monkeypatch.setattr(float8_training_tensor, "to_fp8_saturated", lambda x, dtype: x.to(written_as).view(dtype))
+    assert judged(loop, model, attach(model))[0] == verdict
+
+
+def test_wgrads_of_zero_are_not_taken_for_clipping(loop, monkeypatch):
+    product = float8_linear.matmul_with_hp_or_float8_args
+    backward = product.backward
+
+    def zeroed(ctx, dy):
+        dx, dw, *others = backward(ctx, dy)
+        return dx, 0 * dw, *others
+
+    monkeypatch.setattr(product, "backward", staticmethod(zeroed))
+    model = on_torchao("rowwise_with_gw_hp")
+    assert judged(loop, model, attach(model))[0] == "fail"

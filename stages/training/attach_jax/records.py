@@ -1,7 +1,6 @@
 """The record of a JAX process, in the format that `attach` writes."""
 
 import hashlib
-import json
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 import torch
 
 from fp8gate.stages.training import environment
-from fp8gate.stages.training.attach import provenance
+from fp8gate.stages.training.attach.reporting import record_from
 from fp8gate.stages.training.attach_jax.checks.step_ledger import StepLedger
 from fp8gate.stages.training.attach_jax.program.leaves import Path
 from fp8gate.stages.training.attach_jax.replay.replay import Replay, fetch, fingerprints
@@ -72,17 +71,13 @@ def record_of(
     metrics: list[dict[str, Any]],
 ) -> Record:
     """`seconds` are those of the median step, and of all probes."""
-    order, config = ledger.order, {"parameters": workload.parameters}
-    foreign = provenance.foreign_code(order.sources) if order.steps else ["it ran outside a flow"]
     flags = {"XLA_FLAGS": os.environ["XLA_FLAGS"]} if "XLA_FLAGS" in os.environ else {}
-    return Record(
+    return record_from(
+        ledger,
+        {"parameters": workload.parameters},
         rank=jax.process_index(),
         ranks=jax.process_count(),
-        tree=None if foreign else order.tree,
-        foreign=foreign,
         seed=workload.seed,
-        config=config,
-        config_hash=hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest(),
         first_batch=workload.first_batch,
         steps=steps,
         tokens=workload.tokens,
@@ -91,10 +86,6 @@ def record_of(
         hardware=_hardware(devices[0]),
         versions=environment.versions(LIBRARIES),
         variables=environment.variables() | flags,
-        backends=sorted(ledger.backends),
-        emulated=ledger.emulated,
-        fp8_flops=ledger.fp8_flops,
-        flops=float(ledger.flops.total()),
         step_seconds=seconds[0],
         probe_seconds=seconds[1],
         findings=findings,

@@ -1,7 +1,9 @@
 """Each conversion to FP8, with the tensor that it casts and the scale that it uses."""
 
+import math
 from dataclasses import dataclass, field
 
+from fp8gate.kernels.formats import format_named
 from fp8gate.stages.training.attach_jax.program.dataflow import (
     ELEMENTWISE,
     FORMATS,
@@ -13,7 +15,9 @@ from fp8gate.stages.training.attach_jax.program.dataflow import (
     data_sources,
     distinct,
     is_constant,
+    is_plain,
     measured_by,
+    number_in,
     scaling_of,
     spread,
     stripped,
@@ -69,6 +73,7 @@ def cast_at(node: Node, leaves: Leaves) -> Cast:
             scalings.append(constant)
     saturates = any(each.kind in _LIMITS for each in between) or stripped(scale.tensor).made_by in _LIMITS
     cast = Cast(node, scale.tensor, scalings, scale, between, saturates)
+    cast.saturates &= _reach(between) <= format_named(cast.format).largest
     cast.block = scale.tensor.size // distinct(scale.factor)
     if scale.roots.histories or not scale.roots.amaxes:
         _find_state(cast, leaves)
@@ -95,6 +100,18 @@ def _nearest_scale(cast: Node) -> tuple[Scaling, list[Node]]:
     if len(scales) != 1:
         raise Unjudged("has several scales" if scales else _unscaled(between))
     return scales[0], between
+
+
+def _reach(between: list[Node]) -> float:
+    """The largest magnitude that these nodes let through, if they do nothing but clamp to numbers. Otherwise 0."""
+    low, high, clamps = -math.inf, math.inf, [each for each in between if not is_plain(each)]
+    for node in clamps:
+        limits = [number for each in node.inputs if (number := number_in(each)) is not None]
+        if node.kind not in ("min", "max", "clamp") or len(limits) != len(node.inputs) - 1:
+            return 0
+        low = low if node.kind == "min" else max(low, limits[0])
+        high = high if node.kind == "max" else min(high, limits[-1])
+    return max(-low, high) if clamps else 0
 
 
 def _unscaled(between: list[Node]) -> str:

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from fp8gate.stages.training.attach_jax.program.graph import BARRIER, PLACEMENT, Node, Value, sources_of
 
 FORMATS = {
@@ -136,6 +138,18 @@ def roots_of(value: Value) -> Roots | None:
 def is_constant(value: Value) -> bool:
     roots = roots_of(value)
     return roots is not None and not roots.all
+
+
+def number_in(value: Value) -> float | None:
+    """If it is one number that is written in the step, broadcast or not."""
+    if value.constant is not None:
+        return float(np.asarray(value.constant).item()) if value.size == 1 else None
+    if value.node is None:
+        return number_in(value.links[0]) if len(value.links) == 1 else None
+    if not (is_plain(value.node) or value.made_by in ("neg", "broadcast_in_dim")):
+        return None
+    number = number_in(sources_of(value)[0])
+    return -number if number and value.made_by == "neg" else number
 
 
 def measured_by(amax: Value) -> Value | None:

@@ -1,7 +1,7 @@
 """Each matrix product: the casts that feed it, and where its result stands once it is descaled."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field
 
 from fp8gate.stages.training.attach_jax.program.casts import Cast, Unjudged
@@ -12,6 +12,7 @@ from fp8gate.stages.training.attach_jax.program.dataflow import (
     PRODUCTS,
     RESHAPES,
     SUMS,
+    Scaling,
     data_sources,
     downstream,
     is_narrow,
@@ -24,6 +25,7 @@ from fp8gate.stages.training.attach_jax.program.dataflow import (
 )
 from fp8gate.stages.training.attach_jax.program.graph import Node, Value, sources_of
 
+ONE_OPERAND = "only one operand is FP8"
 _REVERSIBLE = RESHAPES | {"transpose"}
 _EDITS = {"scatter", "scatter-add", "scatter-mul", "scatter_mul", "dynamic_update_slice", "select_n", "neg", "rev"}
 _MAY_CARRY_FP8 = ELEMENTWISE | PLAIN | MOVES | _EDITS | {"concatenate", "stack", "pad", "gather", "sort", "tile"}
@@ -50,7 +52,7 @@ class Gemm:
     weight: int | None = None
     """Its layer's, as a place among the step's inputs."""
     weight_side: int = 1
-    """In an fprop, which operand is the weight."""
+    """Which operand is the weight or, in a wgrad, the layer's input."""
     layer: str = ""
     """Empty for a product that belongs to no layer and is not FP8, as in attention."""
     kind: str = "fprop"
@@ -93,10 +95,10 @@ def gemm_at(node: Node, casts: Mapping[Value, Cast], scaled: Set[Node]) -> Gemm:
     elif gemm.casts and node.kind != "dot_general":
         gemm.unjudged = f"FP8 in {node.kind}"
     elif len(gemm.casts) == 1:
-        gemm.unjudged = "only one operand is FP8"
+        gemm.unjudged = ONE_OPERAND
     elif gemm.casts:
         try:
-            _find_results(gemm, scaled)
+            _find_results(gemm, scaled, casts.values())
         except Unjudged as why:
             gemm.unjudged = str(why)
     return gemm
@@ -153,17 +155,25 @@ def _straight_through(node: Node) -> Value | None:
     return None
 
 
-def _find_results(gemm: Gemm, scaled: Set[Node]) -> None:
+def _find_results(gemm: Gemm, scaled: Set[Node], casts: Collection[Cast]) -> None:
     """The result is where the last descale has been applied.
 
-    A constant factor after it counts if the operator itself applies it. Otherwise it may be the model's own.
+    A constant factor after it, or another cast's scale, counts if the operator itself applies it. Otherwise it may be
+    the model's own, or be folded into the next cast.
     """
     roots = frozenset(root for cast in gemm.casts for root in cast.roots.all)
     applied = {root for route in gemm.routes if route for root in route.roots} | _fold(gemm)
     operators = {operator_of(gemm.node)} - {None} if _is_one_layer(gemm.node) else set()
+
+    def is_descale(scaling: Scaling) -> bool:
+        if scaling.roots.all & roots:
+            return True
+        strays = any(scaling.roots.all & cast.roots.all for cast in casts) and operator_of(scaling.node) in operators
+        return strays and all(stripped(cast.source, MOVES).node is not scaling.node for cast in casts)
+
     chain = [gemm.node.outputs[0]]
     gemm.results = [list(chain)]
-    while onward := _next_scaling(chain[-1], roots, scaled):
+    while onward := _next_scaling(chain[-1], is_descale, scaled):
         chain += onward
         scaling = scaling_of(chain[-1].node)
         assert scaling
@@ -209,17 +219,17 @@ def _is_one_layer(product: Node) -> bool:
     return sum(each.equation.source_info.traceback is traceback for each in alike) <= len(("dgrad", "wgrad"))
 
 
-def _next_scaling(value: Value, roots: Set[Value], scaled: Set[Node]) -> list[Value]:
-    """The values from here to the next multiplication by one of these scales, or else by a constant."""
+def _next_scaling(value: Value, is_descale: Callable[[Scaling], bool], scaled: Set[Node]) -> list[Value]:
+    """The values from here to the next multiplication by a descale, or else by a constant."""
     found: list[list[Value]] = []
     for node in value.live_users:
         scaling = scaling_of(node)
         if scaling and scaling.tensor is value and node not in scaled:
-            if scaling.roots.all & roots:
+            if is_descale(scaling):
                 return node.outputs[:1]
             found += [] if scaling.roots.all else [node.outputs[:1]]
         elif is_plain(node) or node.kind in _REVERSIBLE:
             (result,) = (each for each in node.outputs if sources_of(each)[0] is value)
-            if onward := _next_scaling(result, roots, scaled):
+            if onward := _next_scaling(result, is_descale, scaled):
                 found.append([result, *onward])
     return found[0] if found else []

@@ -20,7 +20,8 @@ class Unprobed(Exception):
     """A step that cannot be judged. The message gives the cause and the cure."""
 
 
-@dataclass(eq=False)
+# Without `repr=False`, an error that mentions one value would try to print the whole graph.
+@dataclass(eq=False, repr=False)
 class Value:
     aval: Any
     node: "Node | None" = None
@@ -58,14 +59,14 @@ class Value:
         return [node for node in dict.fromkeys(self.users) if node.passes_on(self)]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Body:
     inputs: list[Value]
     nodes: list["Node"] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     kind: str
     """The name of its primitive."""

@@ -14,6 +14,7 @@ from fp8gate.stages.training.attach_jax.program.dataflow import (
     distinct,
     downstream,
     is_constant,
+    roots_of,
     spread,
 )
 from fp8gate.stages.training.attach_jax.program.graph import Body, Node, Value
@@ -68,13 +69,14 @@ class Leaves:
         return {index for index, place in self.returned.items() if self.graph.outputs[place] in reached}
 
     def state(self, histories: Sequence[Value], scales: Sequence[Value]) -> State | None:
-        """From the inputs that a scale is computed from. If one of the pair is not among them, its name finds it."""
+        """From the inputs that a scale is computed from. If one of the pair is not among them, the other finds it."""
         found = [[each.leaf for each in group if "float" in each.dtype] for group in (histories, scales)]
         if max(map(len, found)) != 1:
             return None
         history, scale = (group[0] if group else None for group in found)
         if history is None and scale is not None:
             history = self._beside(scale, "scale", "amax_history")
+            history = self._history_of(scale) if history is None else history
         if history is None or not (shape := self.graph.inputs[history].shape):
             return None
         scale = self._beside(history, "amax_history", "scale") if scale is None else scale
@@ -85,6 +87,11 @@ class Leaves:
             if other in ((*shape[:axis], 1, *shape[axis + 1 :]), (*shape[:axis], *shape[axis + 1 :])):
                 return State(history, scale, axis)
         return None
+
+    def _history_of(self, scale: int) -> int | None:
+        """The one input whose maximum gives this stored scale its next value."""
+        roots = roots_of(self.graph.outputs[self.returned[scale]]) if scale in self.returned else None
+        return next(iter(roots.histories)).leaf if roots and len(roots.histories) == 1 else None
 
     def _beside(self, index: int, old: str, new: str) -> int | None:
         *parents, key = self.paths[index]

@@ -1,5 +1,6 @@
 """All that can be known of a step before it runs: its casts, GEMMs and layers, and the FP8 work that is neither."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -34,6 +35,7 @@ from fp8gate.stages.training.attach_jax.program.graph import (
     sources_of,
 )
 from fp8gate.stages.training.attach_jax.program.leaves import Leaves, Path, State, keeps_elements
+from fp8gate.stages.training.attach_jax.program.wiring import Miswiring, miswirings, trail_of
 
 SIDE_EFFECTS = {"debug_callback", "debug_print", "io_callback"}
 """A replay leaves these out."""
@@ -56,6 +58,10 @@ class Survey:
         self.gemms = [gemm_at(node, casts, scaled) for node in self._nodes if node.kind in PRODUCTS]
         self.weights: dict[int, str] = {}
         """By place among the inputs, the layer."""
+        self._unneeded: list[Gemm] = []
+        """The fprops that no result depends on."""
+        self._read_by: dict[Value, set[int]] = defaultdict(set)
+        """By each copy of a layer's input, the weights that multiply it."""
         self._name_layers()
         self.casts = list(dict.fromkeys(cast for gemm in self.gemms if gemm.in_fp8 for cast in gemm.casts))
         self.states: dict[State, Cast] = {cast.state: cast for cast in self.casts if cast.state}
@@ -72,6 +78,18 @@ class Survey:
         state = {index for each in self.states for index in (each.history, each.scale)}
         kept = (read & self.leaves.returned.keys() | self.weights.keys()) - state
         return sorted(at for at in kept if at is not None and "_overwrite_with_gradient" not in self.leaves.paths[at])
+
+    def miswired(self) -> list[Miswiring]:
+        """Among the layers that have a GEMM in FP8."""
+        layers = {at: [gemm for gemm in self.gemms if gemm.weight == at] for at in self.weights}
+        partly_seen = {gemm.weight for gemm in self._unneeded} | {gemm.weight for gemm in self.gemms if gemm.unjudged}
+        judged = (each for at, each in layers.items() if at not in partly_seen and any(gemm.in_fp8 for gemm in each))
+        dense = (each for each in judged if all(gemm.node.kind == "dot_general" for gemm in each))
+        found: list[Miswiring] = []
+        for layer in dense:
+            pending = {gemm.weight for gemm in self.gemms[self.gemms.index(layer[0]) :] if gemm.kind == "wgrad"}
+            found += miswirings(layer, {g.node for at in pending - {None} for g in layers[at or 0]}, self.leaves)
+        return found
 
     def in_gradient_norm(self) -> list[Cast]:
         """Casts whose amax history is summed into a number that the new weights depend on."""
@@ -122,7 +140,8 @@ class Survey:
         for node in nodes_of(self.graph):
             # A step that returns no loss may not need its last fprop.
             if node.kind == "dot_general" and node.differentiated and not (node.live or node.backward):
-                self._name_forward(Gemm(node, [None, None]))
+                self._unneeded.append(Gemm(node, [None, None]))
+                self._name_forward(self._unneeded[-1])
         for gemm in products:
             if gemm.node.backward:
                 self._name_backward(gemm, next((by_state[c.state] for c in gemm.casts if c.state in by_state), None))
@@ -134,6 +153,8 @@ class Survey:
         gemm.weight_side = side = 0 if weights[1] is None and weights[0] is not None else 1
         if (weight := weights[side]) is not None:
             gemm.weight, gemm.layer = weight, self.weights.setdefault(weight, self.leaves.name(weight))
+            for value in trail_of(gemm, 1 - side):
+                self._read_by[value].add(weight)
         self._assign(gemm, side, "input" if weight is None else "weight", "input")
 
     def _name_backward(self, gemm: Gemm, forward: Gemm | None) -> None:
@@ -144,23 +165,34 @@ class Survey:
         if sides := [side for side in (1, 0) if weights[side] in self.weights]:
             gemm.kind, gemm.weight, side, role = "dgrad", weights[sides[0]], sides[0], "weight"
         else:
-            gemm.kind, gemm.weight, role = "wgrad", forward.weight if forward else self._trained_by(gemm), "input"
             narrower = [bool(route and route.cast.format.startswith("e4m3")) for route in gemm.routes]
-            side = int((_is_saved(operands[1]), narrower[1]) >= (_is_saved(operands[0]), narrower[0]))
+            readers = [{at for value in trail_of(gemm, side) for at in self._read_by[value]} for side in (0, 1)]
+            signs = [(_is_saved(operands[side]), narrower[side], bool(readers[side])) for side in (0, 1)]
+            gemm.kind, side, role = "wgrad", int(signs[1] >= signs[0]), "input"
+            gemm.weight = forward.weight if forward else self._trained_by(gemm, readers[side])
             # In a product of two activations, the second stands for the weight.
             if forward and forward.weight is None and forward.casts[-1].state in {each.state for each in gemm.casts}:
                 gemm.kind = "dgrad"
         gemm.layer = self.weights[gemm.weight] if gemm.weight is not None else forward.layer if forward else ""
+        gemm.weight_side = side
         self._assign(gemm, side, role, "gradient")
 
-    def _trained_by(self, wgrad: Gemm) -> int | None:
-        """An optimiser that orthogonalises passes the gradient on, element by element, only to its momentum."""
+    def _trained_by(self, wgrad: Gemm, readers: set[int]) -> int | None:
+        """`readers` are the weights that multiply its saved operand.
+
+        An optimiser that orthogonalises passes the gradient on, element by element, only to its momentum.
+        """
         updated = self.leaves.updated_from(wgrad.node.outputs[0])
         names = [f".{self.leaves.name(index)}" for index in updated]
         found = updated & self.weights.keys() or {
             index for index, layer in self.weights.items() if any(name.endswith(f".{layer}") for name in names)
         }
-        return min(found) if len(found) == 1 else None
+        if len(found) > 1:
+            # An optimiser that works on one flat array passes each gradient on to all weights.
+            fitting = {at for at in found & readers if self.graph.inputs[at].size % wgrad.node.outputs[0].size == 0}
+            taken = {each.weight for each in self.gemms if each.kind == "wgrad"}
+            return min(fitting, key=lambda at: (at in taken, -at), default=None)
+        return min(found, default=None)
 
     def _assign(self, gemm: Gemm, side: int, role: str, other_role: str) -> None:
         if not gemm.layer and (gemm.casts or gemm.unjudged):

@@ -1,4 +1,4 @@
-"""A two-layer Linen model and its trainer, each with a place to plant every kind of bug."""
+"""A two-layer Linen model, one written by hand, and their trainers, each with a place to plant every kind of bug."""
 
 import functools
 from types import SimpleNamespace
@@ -88,6 +88,57 @@ def train(step, variables, *, steps=3, leading=(), **options):
 def judged(model, *, state=lambda old, new: new, combine=None, **options):
     step = jax.jit(step_of(model, state, combine))
     return train(step, variables_of(model), leading=(3,) if combine else (), **options)
+
+
+def cast(x, dtype, largest=None):
+    """Codes and their descale."""
+    descale = jnp.abs(x).max() / (largest or float(jnp.finfo(dtype).max))
+    return (x / descale).astype(dtype), descale
+
+
+def product(a, b):
+    return jnp.matmul(a[0], b[0], preferred_element_type=jnp.float32) * (a[1] * b[1])
+
+
+def turned(a):
+    return a[0].T, a[1]
+
+
+def linear(dgrad=None, wgrad=None, largest=None):
+    """Tensorwise FP8 by hand. A planted backward GEMM gets the tensors `x`, `y`, `g` and the casts `a`, `b`, `c`."""
+
+    def forward(x, weight):
+        a, b = cast(x, jnp.float8_e4m3fn, largest), cast(weight, jnp.float8_e4m3fn)
+        y = product(a, b)
+        return y, {"x": x, "y": y, "a": a, "b": b}
+
+    def backward(saved, g):
+        t = SimpleNamespace(**saved, g=g, c=cast(g, jnp.float8_e5m2))
+        return dgrad(t) if dgrad else product(t.c, turned(t.b)), wgrad(t) if wgrad else product(turned(t.a), t.c)
+
+    layer = jax.custom_vjp(lambda x, weight: forward(x, weight)[0])
+    layer.defvjp(forward, backward)
+    return layer
+
+
+def square_weights():
+    return {name: {"kernel": jnp.asarray(batch_of(seed)[:WIDTH] / 4)} for seed, name in enumerate(("up", "down"), 90)}
+
+
+def descent(loss):
+    def step(params, x):
+        value, gradients = jax.value_and_grad(loss)(params, x)
+        return jax.tree.map(lambda w, g: w - 0.1 * g, params, gradients), value
+
+    return step
+
+
+def loss_by_hand(down):
+    def loss(params, x):
+        hidden = jnp.tanh(linear()(x, params["up"]["kernel"]))
+        return jnp.square(down(hidden, params["down"]["kernel"]) - x).mean()
+
+    return loss
 
 
 def told(report):

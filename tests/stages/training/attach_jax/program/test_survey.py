@@ -120,3 +120,27 @@ def test_a_scale_that_einsum_applies_is_no_layer(kit):
 
     params = {"norms": jnp.ones((2, kit.WIDTH)), "kernel": jnp.ones((kit.WIDTH, 4))}
     assert list(surveyed(jax.grad(loss), params, kit.batch_of(0)).weights.values()) == ["kernel"]
+
+
+@pytest.mark.parametrize(
+    ("clamp", "saturates"),
+    [
+        (lambda x: jnp.clip(x, -448, 448), True),
+        (lambda x: jax.lax.clamp(-448.0, x, 448.0), True),
+        (lambda x: jnp.clip(x, -57344, 57344), False),
+        (lambda x: jnp.minimum(x, 448), False),
+    ],
+)
+def test_a_delayed_cast_saturates_only_if_it_is_clamped_to_its_format(kit, clamp, saturates):
+    def step(state, x):
+        codes = clamp(x * state["s"]).astype(E4M3)
+        past = jnp.append(state["past"][1:], jnp.abs(x).max())
+        return {"s": 448 / past.max(), "past": past}, kit.product((codes, 1 / state["s"]), kit.cast(x.T, E4M3))
+
+    # The history is found by the scale that is worked out from it, whatever their names.
+    (cast,) = surveyed(step, {"s": jnp.ones(()), "past": jnp.zeros(4)}, kit.batch_of(0)).states.values()
+    assert cast.saturates == saturates
+
+
+def test_the_graph_is_not_printed_with_one_of_its_nodes(kit):
+    assert len(repr(survey_of(kit, kit.Model()).gemms[0].node)) < 200

@@ -12,9 +12,12 @@ import optax
 
 import fp8gate
 from fp8gate.stages.training.attach.attachment import INTERVAL
+from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "flax" / "train.py"))
-LENGTH, MICRO_BATCHES, ROUNDS, STEPS = 512, 2, 7, 6
+LENGTH, MICRO_BATCHES, ROUNDS = 512, 2, 3
+STEPS = STEPS_PER_LOOK
+"""Of a round, so that each holds one look."""
 PROBED = 11
 """The last of the early probes. It and the next step are timed, since the next one looks at the state."""
 

@@ -1,28 +1,28 @@
 """`attach_jax`: the checks and telemetry of an arm, around the user's own JAX training step."""
 
 import atexit
+import functools
 import os
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 import jax
 
-from fp8gate.kernels.recipes import Recipe, recipe_named
+from fp8gate.kernels.recipes import Recipe
 from fp8gate.stages.training.attach.attachment import EXCLUDE, INTERVAL, PROBES_KEPT
+from fp8gate.stages.training.attach.reporting import Publisher, order_and_folder
 from fp8gate.stages.training.attach_jax.checks.step_ledger import StepLedger
 from fp8gate.stages.training.attach_jax.probes import Probes
 from fp8gate.stages.training.attach_jax.records import Workload, record_of
 from fp8gate.stages.training.attach_jax.step_clock import Clock
 from fp8gate.stages.training.attach_jax.tracing import ARRAYS, NUMBERS, Arguments, Traced, trace
 from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
-from fp8gate.validation.arms import BASELINE
-from fp8gate.validation.attestation import OUTPUT_VARIABLE, Order, read_order, write_record
-from fp8gate.validation.findings import Finding, Report, Status
+from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
+from fp8gate.validation.attestation import Record
+from fp8gate.validation.findings import Finding, Report
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,27 +46,16 @@ def attach_jax(
     """
     if not callable(step):
         raise TypeError(f"attach_jax takes the function that runs a training step, not {type(step).__name__}")
-    if not (isinstance(interval, int) and interval >= 1):
-        raise ValueError(f"interval must be a whole number of steps, at least 1; got {interval!r}")
-    folder = output or os.environ.get(OUTPUT_VARIABLE)
-    order = read_order(Path(folder)) if folder else None
-    any_flavour = order is None and isinstance(recipe, str)
-    if order is None:
-        chosen = recipe_named(recipe) if isinstance(recipe, str) and recipe != BASELINE else recipe
-        precision, fields = (chosen.name, asdict(chosen)) if isinstance(chosen, Recipe) else (chosen, None)
-        excluded, accepted = ([each] if isinstance(each, str) else list(each) for each in (exclude, accept))
-        order = Order(
-            precision=precision, recipe=fields, interval=interval, include=["*"], exclude=excluded, accept=accepted
-        )
-    return AttachedStep(step, StepLedger(order, any_flavour=any_flavour), Path(folder).absolute() if folder else None)
+    order, folder = order_and_folder(recipe, exclude, interval, output, accept)
+    any_flavour = order.steps is None and isinstance(recipe, str)
+    return AttachedStep(step, StepLedger(order, any_flavour=any_flavour), folder)
 
 
 class AttachedStep(Generic[P, R]):
     """Called like the step. Its public part is `report` and `close`; as a context manager, it closes on leaving."""
 
     def __init__(self, step: Callable[P, R], ledger: StepLedger, output: Path | None) -> None:
-        self.__wrapped__, self._order, self._output = step, ledger.order, output
-        self._ledger = ledger
+        self.__wrapped__, self._order, self._ledger = step, ledger.order, ledger
         self._probes: Probes | None = None
         self._workload, self._clock = Workload(), Clock()
         self._steps, self._probe_seconds, self._closed = 0, 0.0, False
@@ -74,10 +63,12 @@ class AttachedStep(Generic[P, R]):
         """By the shapes of a call's arguments, whether the values of its Python numbers can change the program."""
         self._programs: dict[Hashable, Traced] = {}
         """Those that were probed, by their outlines."""
+        self._program_of: dict[Hashable, Traced] = {}
+        """By the shapes of a call's arguments, the one of them that it last ran."""
         self._latest: tuple[Sequence[Any], dict[str, Any], Any] | None = None
         self._has_objects = False
         self._metrics: deque[dict[str, Any]] = deque(maxlen=PROBES_KEPT)
-        self._printed: list[tuple[str, Status]] = []
+        self._publisher = Publisher(ledger.order, output, self._record)
         self._pid = os.getpid()
         atexit.register(self.close)
 
@@ -89,7 +80,7 @@ class AttachedStep(Generic[P, R]):
         self._ledger.begin(step)
         shapes = tree, *map(_signature, leaves)
         quiet = self._calls.get(shapes) is False and not (self._probes and self._probes.window)
-        if quiet and not self._is_due(step) and not self._order.degrade:
+        if quiet and step % STEPS_PER_LOOK and not self._is_due(step) and not self._order.degrade:
             if all(_is_ready(each) for each in leaves):
                 self._clock.caught_up(step)
             result = self.__wrapped__(*args, **kwargs)
@@ -97,6 +88,8 @@ class AttachedStep(Generic[P, R]):
             result = self._watched_call(shapes, leaves, args, kwargs)
         self._steps = step
         self._workload.count(shapes)
+        if self._probes:
+            self._probes.count_call(self._program_of.get(shapes))
         # Objects are updated in place. Other arguments would keep the old weights in memory.
         self._latest = (args, kwargs, result) if self._has_objects else ((), {}, result)
         if step == self._order.bf16_steps:
@@ -133,10 +126,12 @@ class AttachedStep(Generic[P, R]):
         first = self._order.bf16_steps + 1
         regular = step > first and step % self._order.interval == 0
         searching = bool(self._probes and self._probes.unseen_branches) and step.bit_count() == 1
-        return regular or searching or step in (1, first, first + 1, first + STEPS_TO_LEAVE_GRID, self._order.steps)
+        wanted = self._probes is not None and step <= self._probes.wanted_until
+        planned = step in (1, first, first + 1, first + STEPS_TO_LEAVE_GRID, self._order.steps)
+        return regular or searching or wanted or planned
 
     def _watched_call(self, shapes: Hashable, leaves: list[Any], args: Any, kwargs: Any) -> R:
-        """A call that is probed, that follows a probed one, or that may run a new program."""
+        """A call that is probed or looked at, that follows a probed one, or that may run a new program."""
         ledger, step = self._ledger, self._ledger.step
         probes = self._probes = self._probes or Probes(ledger)
         arguments, traced, probed, waited = None, None, False, 0.0
@@ -145,22 +140,30 @@ class AttachedStep(Generic[P, R]):
             started = time.perf_counter()
             arguments = Arguments(args, kwargs)
             self._has_objects = bool(arguments.objects())
-            settling = probes.window is not None
+            settling, looking = probes.window is not None, step % STEPS_PER_LOOK == 0
+            if looking and not settling:
+                # The time that the host spends ahead of the devices belongs to the steps.
+                jax.block_until_ready([each for each in leaves if not _is_ready(each)])
+                self._clock.caught_up(step)
+                started = time.perf_counter()
             probes.settle(arguments.flat(numbers=False))
+            if looking:
+                probes.look(arguments.flat(numbers=False))
             due = self._is_due(step) or probes.window is not None
             if due or not known or self._calls[shapes] or self._order.degrade:
                 traced = trace(self.__wrapped__, arguments)
                 self._calls[shapes] = not traced.numbers
                 probed = due or traced.outline() not in self._programs
+                self._program_of[shapes] = self._programs.setdefault(traced.outline(), traced)
             if traced and probed:
-                self._programs.setdefault(traced.outline(), traced)
                 jax.block_until_ready([each for each in leaves if isinstance(each, jax.Array)])
-                if not settling:
+                if not (settling or looking):
                     self._clock.caught_up(step)
                 started, inputs = time.perf_counter(), arguments.flat(numbers=traced.numbers)
                 self._workload.see(shapes, probes.replay_of(traced), inputs)
-                probes.before(traced, inputs, lambda: self._compiled_text(traced, inputs, args, kwargs))
-            elif settling:
+                hlo = functools.partial(self._compiled_text, traced, inputs, args, kwargs)
+                probes.before(self._program_of[shapes], traced, inputs, hlo)
+            elif settling or looking:
                 self._clock.restart(step)
             elif all(map(_is_ready, leaves)):
                 self._clock.caught_up(step)
@@ -173,6 +176,8 @@ class AttachedStep(Generic[P, R]):
         self._probe_seconds += waited
         if probed and arguments:
             self._end_probe(probes, arguments, result)
+        elif step % STEPS_PER_LOOK == 0 and self._order.steps is None:
+            self._publisher.tell(self._findings(), jax.process_index(), jax.process_count())
         return result
 
     def _end_probe(self, probes: Probes, arguments: Arguments, result: Any) -> None:
@@ -204,29 +209,18 @@ class AttachedStep(Generic[P, R]):
         # Another process may not be asking, and would have to take part.
         if probes and latest and jax.process_count() == 1:
             with self._ledger.guarded():
-                probes.look_at_results(Arguments(*latest[:2]).results(latest[2]))
+                probes.look_at_results(Arguments(*latest[:2]).results(latest[2]), self._steps)
         return self._ledger.report(probes.doubts() if probes else {})
 
     def _publish(self, *, final: bool) -> None:
-        findings = self._findings()
-        if self._order.steps is None:
-            self._print(findings, final=final)
-        if self._output:
-            devices = self._probes.devices if self._probes else jax.local_devices()[:1]
-            times = self._clock.median_seconds(), self._probe_seconds
-            record = record_of(self._ledger, self._workload, devices, self._steps, times, findings, list(self._metrics))
-            try:
-                write_record(self._output, record)
-            except OSError as error:
-                print(f"fp8gate: cannot write to {self._output}: {error.strerror}", file=sys.stderr)
+        # Before the first step, asking would start JAX's backend.
+        rank, ranks = (jax.process_index(), jax.process_count()) if self._steps else (0, 1)
+        self._publisher.publish(self._findings(), rank, ranks, final=final)
 
-    def _print(self, findings: list[Finding], *, final: bool) -> None:
-        """Whenever a status changes, and at the end. Every process sees the same arrays, so only the first tells."""
-        statuses = [(each.check, each.status) for each in findings]
-        if (final or statuses != self._printed) and not (self._steps and jax.process_index()):
-            self._printed = statuses
-            for each in findings:
-                print(f"fp8gate: {each.status.upper()} {each.subject}: {each.message}", file=sys.stderr)
+    def _record(self, findings: list[Finding]) -> Record:
+        devices = self._probes.devices if self._probes else jax.local_devices()[:1]
+        times = self._clock.median_seconds(), self._probe_seconds
+        return record_of(self._ledger, self._workload, devices, self._steps, times, findings, list(self._metrics))
 
 
 def _signature(leaf: Any) -> Any:

@@ -9,6 +9,7 @@ import jax
 from fp8gate.kernels.recipes import RECIPES
 from fp8gate.stages.training.attach_jax.checks.compiled import hardware_outcome
 from fp8gate.stages.training.attach_jax.checks.layers import audit, judge_arithmetic
+from fp8gate.stages.training.attach_jax.checks.long_run import LongRun
 from fp8gate.stages.training.attach_jax.checks.recipes import JaxRecipe
 from fp8gate.stages.training.attach_jax.checks.state_window import Complaint, StateWindow
 from fp8gate.stages.training.attach_jax.checks.step_ledger import StepLedger
@@ -17,7 +18,7 @@ from fp8gate.stages.training.attach_jax.program.gemms import Gemm
 from fp8gate.stages.training.attach_jax.program.leaves import Path
 from fp8gate.stages.training.attach_jax.replay.replay import Replay, fetch, fingerprints
 from fp8gate.stages.training.attach_jax.tracing import Traced
-from fp8gate.stages.training.probes.ledger import LAYERS_NAMED, STEPS_TO_LEAVE_GRID
+from fp8gate.stages.training.probes.ledger import LAYERS_NAMED
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Status
 from fp8gate.validation.wording import some
@@ -27,6 +28,8 @@ MOST_ACCUMULATED = 64
 PRIMED = 5
 """Amaxes after which a history follows its tensor. A gradient's first few miss what later layers flushed to zero."""
 REPLAYS_KEPT = 8
+FOLLOW_UP = 4
+"""Calls in a row that are probed when a look finds that a history has not kept pace."""
 
 
 class Probes:
@@ -38,12 +41,18 @@ class Probes:
         self.devices: list[Any] = jax.local_devices()[:1]
         self.window: StateWindow | None = None
         self._replayed: dict[Path, Any] = {}
-        self._accumulates = False
-        self._moved = False
+        self._run = LongRun(ledger)
+        self.wanted_until = 0
+        """The last of the steps that are to be probed out of turn."""
+        self._makes_new_weights = False
+        self._discarded = 0
+        """Probed calls in a row whose results the loop did not go on from."""
+        self._held: list[Complaint] | None = None
+        """About an update that took several calls, until the next shows whether they were accumulated or skipped."""
+        self._waits_each_time = False
+        self._spoilt_gradient: str | None = None
         self._first_fp8_step: int | None = None
         self._state_judged: dict[str, bool] = {}
-        self._weights: dict[Path, tuple[int, int | None]] = {}
-        """Since when each has had which fingerprint."""
         self._compiled: set[Replay] = set()
         self._branches: dict[tuple[str, int], bool] = {}
         """By FP8 GEMM, whether a probe saw it run. One in a `lax.cond` need not."""
@@ -65,25 +74,57 @@ class Probes:
         if window is None or any(path not in inputs for path in (*window.replay.state, *window.weights)):
             return
         given = fetch({path: inputs[path] for path in window.replay.state})
-        if fingerprints({path: inputs[path] for path in window.weights}) != window.weights:
-            self._moved = True
-        elif window.is_unchanged(given):
-            self._accumulates = True
+        weights = fingerprints({path: inputs[path] for path in window.weights})
+        moved = weights != window.weights
+        self._run.moved |= moved
+        if any(weights.get(path, each) != each for path, each in window.returned.items()):
+            # After a call to warm up, or a return to a checkpoint. A loop that always does this is judged.
+            self._discarded += 1
+            if self._discarded == 1:
+                self.wanted_until = max(self.wanted_until, self._ledger.step)
+            if self._discarded == 1 or (not moved and window.is_unchanged(given)):
+                return
+        elif not moved and window.is_unchanged(given):
+            self._run.accumulates = True
             self.window = window if window.calls < MOST_ACCUMULATED and window.replay.state else None
             return
-        self._enter(window, window.judge_next(given, whole=not self._accumulates))
+        else:
+            self._discarded = 0
+        complaints = list(window.judge_next(given, whole=not self._run.accumulates))
+        if self._held is not None:
+            self._run.accumulates = self._waits_each_time = window.calls > 1
+            complaints, self._held = (self._held if self._waits_each_time else []) + complaints, None
+        elif window.calls > 1 and not self._waits_each_time:
+            complaints, self._held = [], complaints
+            self.wanted_until = max(self.wanted_until, self._ledger.step)
+        self._enter(window, complaints)
 
-    def before(self, traced: Traced, inputs: Mapping[Path, Any], compiled_text: Callable[[], str]) -> None:
+    def look(self, inputs: Mapping[Path, Any]) -> None:
+        """At the weights and the state that a call is given between probes."""
+        if (replay := self.replay) and all(path in inputs for path in (*replay.state, *replay.weights)):
+            self._look(replay, inputs)
+
+    def count_call(self, program: Hashable) -> None:
+        self._run.called.add(program)
+
+    def before(self, program: Hashable, traced: Traced, inputs: Mapping[Path, Any], hlo: Callable[[], str]) -> None:
         ledger, replay = self._ledger, self.replay_of(traced)
         self.replay, self._replayed = replay, {}
         held = (each.sharding.device_set for each in inputs.values() if isinstance(each, jax.Array))
         self.devices = sorted(set[Any]().union(*held), key=lambda device: device.id) or self.devices
         sampled, self._replayed = replay.run(inputs, len(ledger.steps))
         gemms = audit(ledger, replay.survey, sampled)
-        weights = self._look_at_weights(replay, {path: inputs[path] for path in replay.weights}, gemms)
-        if self.window is None or self.window.replay.state != replay.state:
+        for each in replay.miswired:
+            if each.certain:
+                ledger.note_unless_accepted("gradients", each.layer, each.kind, each.text)
+            else:
+                ledger.not_judged(each.layer, f"its {each.kind} {each.text}")
+        self._run.see_program(program, replay)
+        weights, state = self._look(replay, inputs)
+        wgrads = {replay.traced.inputs[g.weight]: g.layer for g in gemms if g.kind == "wgrad" and g.weight is not None}
+        self._run.require_movement({path: layer for path, layer in wgrads.items() if path in replay.trained_weights})
+        if self.window is None or not self.window.fits(replay):
             recipe = ledger.recipe if ledger.recipe and ledger.recipe.history else RECIPES["delayed"]
-            state = fetch({path: inputs[path] for path in replay.state})
             self.window = StateWindow(replay, JaxRecipe(recipe=recipe), state, weights)
         window = self.window
         if ledger.order.precision != BASELINE:
@@ -101,32 +142,36 @@ class Probes:
 
         for cast in (cast for gemm in gemms for cast in gemm.casts if cast.state):
             self._state_judged.setdefault(f"{cast.layer} {cast.role}", False)
-        self._enter(window, window.add(sampled))
+        self._enter(window, window.add(replay, sampled))
+        self._run.most_casts = max(self._run.most_casts, window.most_casts)
         judge_arithmetic(ledger, gemms, sampled, self.devices, is_unprimed)
         if self.devices[0].platform != "gpu":
             ledger.emulated = True
         elif replay not in self._compiled:
             self._compiled.add(replay)
-            self._read_compiled(compiled_text(), [gemm for gemm in replay.survey.gemms if gemm.in_fp8])
+            self._read_compiled(hlo(), [gemm for gemm in replay.survey.gemms if gemm.in_fp8])
 
     def after(self, results: Mapping[Path, Any]) -> None:
         if (window := self.window) is None or self.replay is None:
             return
         state = fetch(self.replay.carried(results, self.replay.state))
-        weights = self.look_at_results(results)
-        moved = any(window.weights.get(path) != each for path, each in weights.items())
-        self._moved |= moved
+        weights = self._new_weights(self.replay, results)
+        if moved := any(window.weights.get(path) != each for path, each in weights.items()):
+            self._makes_new_weights, window.returned = True, weights
         if moved or not window.is_unchanged(state):
-            self._enter(window, window.judge_results(self._replayed, state, whole=not self._accumulates))
+            self._enter(window, window.judge_results(self._replayed, state, whole=not self._run.accumulates))
 
-    def look_at_results(self, results: Mapping[Path, Any]) -> dict[Path, int | None]:
-        """The fingerprints of the weights that a step returned, which must be finite."""
+    def look_at_results(self, results: Mapping[Path, Any], steps: int) -> None:
+        """Of the latest call, for a report."""
         if (replay := self.replay) is None or any(path not in results for path in replay.returned.values()):
-            return {}
-        updated = replay.carried(results, replay.updated_weights)
-        found = fingerprints({path: each for path, each in updated.items() if not _is_deleted(each)})
-        self._require_finite(replay, found)
-        return found
+            return
+        weights, state = self._new_weights(replay, results), _alive(replay.carried(results, replay.state))
+        if weights:
+            self._makes_new_weights |= self._run.has_changed(weights)
+            self._run.look_at_the_end(steps, replay, weights, fetch(state))
+        elif not replay.updated_weights:
+            gradients = fingerprints(_alive(replay.carried(results, replay.weights)))
+            self._spoilt_gradient = next(iter(_not_finite(replay, gradients)), None)
 
     def doubts(self) -> dict[str, tuple[Status, str]]:
         """By check, what keeps the steps so far from a pass."""
@@ -134,11 +179,16 @@ class Probes:
         if waiting := [name for name, judged in self._state_judged.items() if not judged]:
             cause = "no step with finite tensors was seen to update the weights and hand this state on"
             found["scales"] = Status.INCONCLUSIVE, f"not judged: {some(waiting, LAYERS_NAMED)}; {cause}"
+        for cast, text in (self._held or [])[:1]:
+            found["scales"] = Status.INCONCLUSIVE, f"unless a step was skipped, {cast.layer} {cast.role}, {text}"
         if unseen := self.unseen_branches:
             cause = "in a branch of lax.cond that no probe has seen run; shorten the interval"
             found["branches"] = Status.INCONCLUSIVE, f"not judged: FP8 in {some(unseen, LAYERS_NAMED)}, {cause}"
-        if self._accumulates and not self._moved:
-            found["masters"] = Status.INCONCLUSIVE, "no weight has changed yet; give each step the last one's results"
+        if self._ledger.steps and not self._run.moved and (self._discarded > 1 or not self._makes_new_weights):
+            cure = "give each step the last one's results, and a learning rate above zero"
+            found["masters"] = Status.INCONCLUSIVE, f"no weight has changed yet; {cure}"
+        if self._spoilt_gradient:
+            found["finite"] = Status.INCONCLUSIVE, f"the last gradient of {self._spoilt_gradient} is NaN or infinite"
         return found
 
     def _enter(self, window: StateWindow, complaints: Iterable[Complaint]) -> None:
@@ -149,27 +199,21 @@ class Probes:
                 self._state_judged[f"{cast.layer} {cast.role}"] = True
                 self._ledger.passed["scales"].add(cast.layer)
 
-    def _look_at_weights(self, replay: Replay, arrays: Mapping[Path, Any], gemms: list[Gemm]) -> dict[Path, int | None]:
-        ledger, weights = self._ledger, fingerprints(arrays)
-        self._require_finite(replay, weights)
-        patience = MOST_ACCUMULATED if self._accumulates else STEPS_TO_LEAVE_GRID
-        trained = {
-            replay.traced.inputs[at]: g.layer for g in gemms if g.kind == "wgrad" and (at := g.weight) is not None
-        }
-        for path, now in weights.items():
-            since, before = self._weights.setdefault(path, (ledger.step, now))
-            if now != before:
-                self._weights[path], self._moved = (ledger.step, now), True
-            elif path in trained and ledger.step - since >= patience and path in replay.trained_weights:
-                doubt = f"{trained[path]} gets a gradient but is as it was at step {since}"
-                cure = "if it is frozen on purpose, pass it through jax.lax.stop_gradient"
-                ledger.remarks.setdefault("masters", (Status.INCONCLUSIVE, f"{doubt}; {cure}"))
-        return weights
+    def _look(self, replay: Replay, inputs: Mapping[Path, Any]) -> tuple[dict[Path, int | None], dict[Path, Any]]:
+        weights = self._finite_fingerprints(replay, {path: inputs[path] for path in replay.weights})
+        state, step = fetch({path: inputs[path] for path in replay.state}), self._ledger.step
+        if self._run.look(step - 1, replay, weights, state):
+            self.wanted_until = step + FOLLOW_UP - 1
+        return weights, state
 
-    def _require_finite(self, replay: Replay, weights: Mapping[Path, int | None]) -> None:
-        for path in (path for path, each in weights.items() if each is None):
-            name = replay.survey.weights[replay.traced.inputs.index(path)]
+    def _new_weights(self, replay: Replay, results: Mapping[Path, Any]) -> dict[Path, int | None]:
+        return self._finite_fingerprints(replay, _alive(replay.carried(results, replay.updated_weights)))
+
+    def _finite_fingerprints(self, replay: Replay, weights: Mapping[Path, Any]) -> dict[Path, int | None]:
+        found = fingerprints(weights)
+        for name in _not_finite(replay, found):
             self._ledger.note("finite", name, "weight", "holds NaN or infinity")
+        return found
 
     def _read_compiled(self, hlo: str, gemms: list[Gemm]) -> None:
         status, message = hardware_outcome(hlo, gemms, os.environ.get("XLA_FLAGS", ""))
@@ -178,5 +222,10 @@ class Probes:
         self._ledger.remarks["hardware"] = max(earlier, (status, message), key=lambda each: list(Status).index(each[0]))
 
 
-def _is_deleted(array: Any) -> bool:
-    return isinstance(array, jax.Array) and array.is_deleted()
+def _not_finite(replay: Replay, found: Mapping[Path, int | None]) -> list[str]:
+    return [replay.survey.weights[replay.traced.inputs.index(path)] for path, each in found.items() if each is None]
+
+
+def _alive(arrays: Mapping[Path, Any]) -> dict[Path, Any]:
+    """Without those that the loop has donated to another function."""
+    return {path: each for path, each in arrays.items() if not (isinstance(each, jax.Array) and each.is_deleted())}

@@ -12,7 +12,7 @@ from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.bounds import BF16_ROUNDING, Agreement, measure
 from fp8gate.kernels.formats import format_named
 from fp8gate.kernels.quantise import Quantised
-from fp8gate.stages.training.attach_jax.checks.recipes import JaxRecipe
+from fp8gate.stages.training.attach_jax.checks.recipes import JaxRecipe, mistaken_format
 from fp8gate.stages.training.attach_jax.program.casts import Cast
 from fp8gate.stages.training.attach_jax.program.dataflow import FORMATS
 from fp8gate.stages.training.attach_jax.replay.samples import Sample
@@ -48,7 +48,7 @@ def read_cast(cast: Cast, sample: Sample, declared: JaxRecipe) -> CastReading | 
     assert some.cast
     problem = _scale_problem(cast, sample, declared) or miscast(some, may_clip=True, derived=True)
     if cast.state and not cast.saturates:
-        problem = "is not clamped before its cast, so a value above the history's amax becomes NaN or infinite"
+        problem = "is not clamped to its format, so a value above the history's amax becomes NaN or infinite"
     elif sample["spoilt"]:
         problem = problem or "has finite values that the cast turns into NaN or infinity"
     telling = source.abs().max() >= TELLING * amax
@@ -63,13 +63,14 @@ def _scale_problem(cast: Cast, sample: Sample, declared: JaxRecipe) -> str | Non
     if cast.state:
         return None
     largest, play = format_named(cast.format).largest, 1 + (declared.scale_roundings + 1) * BF16_ROUNDING
-    is_mx = cast.block == MX_BLOCK and bool((np.frexp(descale)[0] == 0.5).all())
+    is_pow2 = bool((np.frexp(descale)[0] == 0.5).all())
     top, widest = float(sample["top"]), float(sample["widest"])
-    if not top <= largest * play * (MX_CLIPPING if is_mx else 1):
-        return f"is scaled to {top:.4g}, so the cast clips it at {largest:g}"
+    cause = "" if is_pow2 or len(cast.roots.amaxes) > 1 else mistaken_format(widest, cast.format, play)
+    if not top <= largest * play * (MX_CLIPPING if is_pow2 and cast.block == MX_BLOCK else 1):
+        return f"is scaled to {top:.4g}, so the cast clips it at {largest:g}{cause}"
     # A scale that is rounded down to a power of two fills over half of the format.
-    if sample["amax"] > AMAX_FLOOR and widest * play < largest / 2:
-        return f"is scaled to {widest:.4g} at most, where its amax calls for {largest:g}"
+    if sample["amax"] > AMAX_FLOOR and (cause or widest * play < largest / 2):
+        return f"is scaled to {widest:.4g} at most, where its amax calls for {largest:g}{cause}"
     return None
 
 

@@ -8,7 +8,7 @@ import torch
 
 from fp8gate.kernels.bounds import BF16_ROUNDING
 from fp8gate.kernels.scales import scale_for
-from fp8gate.stages.training.attach_jax.checks.recipes import Floats, JaxRecipe
+from fp8gate.stages.training.attach_jax.checks.recipes import Floats, JaxRecipe, mistaken_format
 
 SAME_RUN = 2 * BF16_ROUNDING
 """Relative, between two amaxes of one tensor in one program: the compiler may skip a rounding to BF16 in either."""
@@ -59,7 +59,9 @@ class StateRule:
         play = 1 + (self._declared.scale_roundings + 0.5) * BF16_ROUNDING
         for used in casts.descales:
             if not least / play <= used <= most * play and (before.history.any() or not _near(used, 1 / due, play - 1)):
-                return f"is cast with a descale of {used:.6g}, where its amax history calls for {due:.6g}"
+                top = float(before.history.max()) / used if used else 0.0
+                cause = mistaken_format(top, self._declared.recipe.format(self._role), play)
+                return f"is cast with a descale of {used:.6g}, where its amax history calls for {due:.6g}{cause}"
         return None
 
     def misadvanced(self, before: Row, after: Row, casts: Casts, tolerance: float, *, whole: bool) -> str | None:
@@ -91,8 +93,10 @@ class StateRule:
     def _wrong_scale(self, before: Row, after: Row, *histories: Floats) -> str | None:
         """flax stores the descale that the step used. Others store the next one, or its inverse."""
         dues = [each for history in histories if (each := self._descale_for(history, before)) is not None]
-        tolerance = 4 * after.rounding
-        if after.descale is None or any(_near(after.descale, d, tolerance) for due in dues for d in (due, 1 / due)):
+        stored, tolerance = after.descale, 4 * after.rounding
+        if stored is None or any(
+            _is_copy(stored, d, before.descale, tolerance) for due in dues for d in (due, 1 / due)
+        ):
             return None
         found = f"has a descale of {after.descale:.6g}, where its amax history calls for {dues[0]:.6g}"
         return f"{found}: the old scale is kept" if after.descale == before.descale else found
@@ -139,6 +143,13 @@ class StateRule:
 
 def _near(value: float, due: float, tolerance: float) -> bool:
     return abs(value - due) <= tolerance * abs(due)
+
+
+def _is_copy(stored: float, due: float, old: float | None, tolerance: float) -> bool:
+    """A trainer may copy a scale in by adding its difference from the old one, which rounds it in steps of that."""
+    start = np.float32(old or 0)
+    added = (float(start + (np.float32(due * (1 + side * tolerance)) - start)) for side in (-1, 0, 1))
+    return any(_near(stored, each, tolerance) for each in (due, *added))
 
 
 def _same(one: Floats, other: Floats, rounding: float) -> bool:

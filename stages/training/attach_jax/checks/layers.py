@@ -12,7 +12,7 @@ from fp8gate.stages.training.attach_jax.checks.arithmetic import CastReading, ag
 from fp8gate.stages.training.attach_jax.checks.recipes import JaxRecipe, departure, recipe_of
 from fp8gate.stages.training.attach_jax.checks.step_ledger import StepLedger
 from fp8gate.stages.training.attach_jax.program.casts import Cast
-from fp8gate.stages.training.attach_jax.program.gemms import Gemm
+from fp8gate.stages.training.attach_jax.program.gemms import ONE_OPERAND, Gemm
 from fp8gate.stages.training.attach_jax.program.graph import Unprobed
 from fp8gate.stages.training.attach_jax.program.survey import Survey
 from fp8gate.stages.training.attach_jax.replay.replay import Sampled
@@ -76,6 +76,9 @@ def _audit_gemm(ledger: StepLedger, gemm: Gemm, *, set_up: bool) -> None:
         ledger.backends.add("jax")
         if not wanted:
             ledger.note("audit", name, gemm.kind, "should run in BF16 but ran in FP8")
+        elif gemm.unjudged == ONE_OPERAND and precision and ledger.recipe and ledger.recipe.in_fp8(gemm.kind):
+            uncast = f"has only one operand in FP8, where {ledger.recipe.name} casts both"
+            ledger.note_unless_accepted("audit", name, gemm.kind, uncast)
         elif gemm.in_fp8 and ledger.recipe:
             for cast in gemm.casts:
                 ledger.note("audit", name, cast.role, departure(cast, gemm, ledger.recipe, ordered=bool(precision)))

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from fp8gate.kernels.formats import format_named
 from fp8gate.kernels.recipes import RECIPES, ROLES_OF, WHOLE, Recipe
 from fp8gate.stages.training.attach_jax.program.casts import Cast
+from fp8gate.stages.training.attach_jax.program.dataflow import FORMATS
 from fp8gate.stages.training.attach_jax.program.gemms import Gemm
 
 Floats = NDArray[np.float64]
@@ -56,6 +58,13 @@ def departure(cast: Cast, gemm: Gemm, recipe: Recipe, *, ordered: bool) -> str |
     if ordered and not _fits(cast, gemm, recipe):
         return f"has one scale for every {cast.block} elements, unlike {recipe.name}"
     return None
+
+
+def mistaken_format(top: float, own: str, play: float) -> str:
+    """A cause to append, if an amax is scaled to the largest value of another format, within that factor."""
+    others = (each for each in map(format_named, FORMATS.values()) if each.largest != format_named(own).largest)
+    other = next((each for each in others if each.largest / play <= top <= each.largest * play), None)
+    return f": the scale is worked out for {other.name}, but the cast is to {own}" if other else ""
 
 
 def _fits(cast: Cast, gemm: Gemm, recipe: Recipe) -> bool:

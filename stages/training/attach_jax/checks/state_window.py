@@ -28,21 +28,33 @@ Key = tuple[State, int]
 class StateWindow:
     def __init__(self, replay: Replay, declared: JaxRecipe, before: Arrays, weights: Mapping[Path, int | None]) -> None:
         self.replay, self._declared, self.weights = replay, declared, weights
-        self._before = self._rows(before)
+        self._before = rows_of(self.replay, before)
         self._latest: dict[Key, Casts] = {}
         self._all: dict[Key, Casts] = defaultdict(Casts)
         self._drift = UNKNOWN_DRIFT
         self.calls = 0
         self.judged: set[State] = set()
+        self.returned: Mapping[Path, int | None] = {}
+        """The fingerprints of the new weights, if the step has made any."""
+
+    @property
+    def most_casts(self) -> int:
+        """Of one tensor in the latest call."""
+        return max((len(casts.amaxes) for casts in self._latest.values()), default=1)
 
     def is_young(self, state: State, entries: int) -> bool:
         """Whether some history of this state holds fewer amaxes than that, and has room for more."""
         rows = (row.history for (each, _), row in self._before.items() if each == state)
         return any(np.count_nonzero(history) < min(entries, len(history)) for history in rows)
 
-    def add(self, sampled: Sampled) -> Iterator[Complaint]:
+    def fits(self, replay: Replay) -> bool:
+        """Whether that program, such as one for a shorter batch, has the same state in the same places."""
+        ours = self.replay
+        return replay.traced.inputs == ours.traced.inputs and replay.survey.states.keys() == ours.survey.states.keys()
+
+    def add(self, replay: Replay, sampled: Sampled) -> Iterator[Complaint]:
         """One call's casts. Yields those that used another scale than their state calls for."""
-        self.calls += 1
+        self.replay, self.calls = replay, self.calls + 1
         latest: dict[Key, Casts] = defaultdict(Casts)
         chained = set()
         for cast in self.replay.survey.casts:
@@ -66,11 +78,11 @@ class StateWindow:
             yield from self._told(key, self._rule(key).misscaled(self._before[key], casts, chained=key[0] in chained))
 
     def is_unchanged(self, arrays: Arrays) -> bool:
-        return all(row.equals(self._before[key]) for key, row in self._rows(arrays).items())
+        return all(row.equals(self._before[key]) for key, row in rows_of(self.replay, arrays).items())
 
     def judge_results(self, replayed: Arrays, real: Arrays, *, whole: bool) -> Iterator[Complaint]:
         """The replay's amaxes are those of its own state, so that can be held to them closely."""
-        ours, theirs = self._rows(replayed), self._rows(real)
+        ours, theirs = rows_of(self.replay, replayed), rows_of(self.replay, real)
         if ours.keys() == self._before.keys():
             pairs = [(ours[key].history, theirs[key].history) for key in ours]
             with np.errstate(all="ignore"):
@@ -81,7 +93,9 @@ class StateWindow:
     def judge_next(self, given: Arrays, *, whole: bool) -> Iterator[Complaint]:
         """The state that the next call is given."""
         if self._latest:
-            yield from self._judge(self._rows(given), self._all, self._drift, whole, "as the next step is given it, ")
+            yield from self._judge(
+                rows_of(self.replay, given), self._all, self._drift, whole, "as the next step is given it, "
+            )
 
     def _judge(
         self, after: Mapping[Key, Row], seen: Mapping[Key, Casts], tolerance: float, whole: bool, prefix: str
@@ -104,16 +118,17 @@ class StateWindow:
             stacked = (state, 1) in self._before
             yield self.replay.survey.states[state], f"in entry {row} of its stack, {problem}" if stacked else problem
 
-    def _rows(self, arrays: Arrays) -> dict[Key, Row]:
-        """Of each state that is among the arrays."""
-        paths, rows = self.replay.traced.inputs, {}
-        for state in self.replay.survey.states:
-            if any(paths[index] not in arrays for index in (state.history, state.scale) if index is not None):
-                continue
-            stored = arrays[paths[state.history]]
-            histories = np.moveaxis(stored.astype(np.float64), state.axis, -1).reshape(-1, stored.shape[state.axis])
-            scales = None if state.scale is None else arrays[paths[state.scale]].astype(np.float64).ravel().tolist()
-            rounding = max(COPIED, float(jnp.finfo(stored.dtype).eps))  # type: ignore[no-untyped-call]
-            for row, history in enumerate(histories):
-                rows[state, row] = Row(history, scales[row] if scales else None, rounding)
-        return rows
+
+def rows_of(replay: Replay, arrays: Arrays) -> dict[Key, Row]:
+    """Of each state that is among the arrays."""
+    paths, rows = replay.traced.inputs, {}
+    for state in replay.survey.states:
+        if any(paths[index] not in arrays for index in (state.history, state.scale) if index is not None):
+            continue
+        stored = arrays[paths[state.history]]
+        histories = np.moveaxis(stored.astype(np.float64), state.axis, -1).reshape(-1, stored.shape[state.axis])
+        scales = None if state.scale is None else arrays[paths[state.scale]].astype(np.float64).ravel().tolist()
+        rounding = max(COPIED, float(jnp.finfo(stored.dtype).eps))  # type: ignore[no-untyped-call]
+        for row, history in enumerate(histories):
+            rows[state, row] = Row(history, scales[row] if scales else None, rounding)
+    return rows

@@ -37,6 +37,7 @@ class Replay:
         self.trained_weights = {traced.inputs[g.weight or 0] for g in wgrads if leaves.updated_from(g.node.outputs[0])}
         """Those whose FP8 wgrad goes into a result element by element, and not just into a norm."""
         self.in_gradient_norm = self.survey.in_gradient_norm()
+        self.miswired = self.survey.miswired()
         # On a CPU, optimising takes longer than the few runs of a replay.
         options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
         self._sampled = jax.jit(self._sample, compiler_options=options)

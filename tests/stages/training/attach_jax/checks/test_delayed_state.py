@@ -45,3 +45,9 @@ def test_a_history_that_is_pushed_twice_for_a_recomputed_cast_is_wrong():
     before, after = row(3 / 448, [1, 2, 3]), row(9 / 448, [3, 9, 9])
     assert RULE.misadvanced(before, after, Casts([9.0, 9.0], recomputed=1), SAME_RUN, whole=True)
     assert RULE.misadvanced(before, after, Casts([9.0, 9.0]), SAME_RUN, whole=True) is None
+
+
+@given(amaxes)
+def test_a_scale_may_be_copied_in_by_adding_its_difference(amax):
+    stored = np.float32(1) + (np.float32((amax + 0.01) / 448) - np.float32(1))
+    assert problem(row(1, [0, 0, amax + 0.01]), row(stored, [0, amax + 0.01, 1]), 1.0) is None

@@ -92,3 +92,17 @@ def test_weights_that_stop_being_finite_between_probes_fail(kit):
 def test_fp8_that_is_not_judged_passes_only_if_it_is_accepted(kit, accept, verdict):
     model = kit.Model(between=lambda x: jnp.sin(jnp.sin(x).astype(jnp.float8_e4m3fn).astype(x.dtype)))
     kit.expect(kit.judged(model, accept=accept, steps=1), verdict, "Model")
+
+
+@pytest.mark.parametrize(
+    ("bug", "words"),
+    [
+        (lambda kit: {"largest": 240}, ["down input", "worked out for e4m3fnuz"]),
+        (lambda kit: {"dgrad": lambda t: kit.product(t.c, t.b)}, ["down dgrad", "not transposed"]),
+        slow(lambda kit: {"dgrad": lambda t: kit.product(t.c, kit.turned(t.b)) * t.a[1]}, ["down dgrad", "too small"]),
+        slow(lambda kit: {"dgrad": lambda t: t.g @ (t.b[0].astype(float) * t.b[1]).T}, ["only one operand"]),
+    ],
+)
+def test_fp8_by_hand_fails_with_its_cause(kit, bug, words):
+    step = jax.jit(kit.descent(kit.loss_by_hand(kit.linear(**bug(kit)))))
+    kit.expect(kit.train(step, kit.square_weights(), steps=1, recipe="tensorwise"), "fail", *words)

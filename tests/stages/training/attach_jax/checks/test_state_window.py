@@ -104,3 +104,14 @@ def test_a_step_that_overflows_may_be_skipped(kit):
         for number in range(4):
             variables = attached(variables, kit.batch_of(number) * (jnp.inf if number == 1 else 1))
         kit.expect(attached.report(), "pass")
+
+
+@pytest.mark.slow
+def test_accumulation_over_calls_of_different_shapes(kit):
+    model = kit.Model(down=None)
+    variables = kit.variables_of(model)
+    with fp8gate.attach_jax(jax.jit(jax.grad(functools.partial(kit.loss_of, model)))) as gradient:
+        for number in range(3):
+            both = [gradient(variables, kit.batch_of(number)[:rows]) for rows in (32, 16)]
+            variables = kit.updated(variables, both[0] | {kit.STATE: jax.tree.map(jnp.maximum, *both)[kit.STATE]})
+        kit.expect(gradient.report(), "pass")

@@ -32,6 +32,8 @@ def judged(tmp_path, monkeypatch):
         train(lambda steps: None, config, survey(None, config), job, place)
         arm = read_arm(place)
         assert arm.manifest["attested"], arm.manifest["foreign"]
+        # Without these, the stability stage is inconclusive.
+        assert {"saturation", "underflow"} <= {name.rpartition("/")[2] for name in arm.curves}
         return Report(judge_conformance(arm)), arm.manifest
 
     return run

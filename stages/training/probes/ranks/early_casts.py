@@ -10,7 +10,7 @@ import torch
 from fp8gate.kernels.backends.ao import AMAX_FLOOR
 from fp8gate.kernels.blocks import amax
 from fp8gate.kernels.formats import format_of
-from fp8gate.stages.training.probes.gemm_check import CLIPPED, Operand, rows_of, sample
+from fp8gate.stages.training.probes.gemm_check import CLIPPED, Operand, losses_of, rows_of, sample
 from fp8gate.stages.training.probes.operators import is_being_recorded
 from fp8gate.stages.training.probes.ranks.agreement import SCALES
 from fp8gate.stages.training.probes.ranks.meshes import COLUMNS, ROWS, Local
@@ -65,6 +65,7 @@ class EarlyCasts:
         rows, ranks = sample(len(source.values), ledger.turn), source.ranks(ROWS, COLUMNS)
         wrong = miscast(Operand(rows, source.values[rows], rows_of(cast, rows)), may_clip=False)
         shared = peers.share(f"{place} cast", torch.stack([amax(source.values), cast.descale[0, 0]]), ranks)
+        losses = losses_of(source.values[rows].float(), rows_of(cast, rows))
         largest = format_of(cast.data).largest
 
         def check() -> None:
@@ -79,5 +80,6 @@ class EarlyCasts:
                 ledger.note(SCALES, name, role, text)
             ledger.note("layers", name, role, wrong and f"its cast does not match its source: {wrong}")
             ledger.passed[SCALES].add(name)
+            ledger.measure(name, {f"{role}/{loss}": float(share) for loss, share in losses.items()})
 
         peers.later(place, check)

@@ -24,7 +24,7 @@ from fp8gate.stages.training.probes.autograd_graph import (
     nodes_since,
     on_input_gradient,
 )
-from fp8gate.stages.training.probes.gemm_check import Operand, compare, rows_of
+from fp8gate.stages.training.probes.gemm_check import Operand, compare, losses_of, rows_of
 from fp8gate.stages.training.probes.ranks.agreement import SCALES, require_one_scale, require_same_copy, require_sum
 from fp8gate.stages.training.probes.ranks.early_casts import EarlyCasts
 from fp8gate.stages.training.probes.ranks.meshes import (
@@ -208,10 +208,14 @@ class ParallelTap(LinearTap):
                 rows, source, Quantised(some.data.to("cpu", copy=True), some.descale.cpu()) if recipe else None
             )
             return tensor.layout, lambda everywhere: given
+
+        def measured(cast: Quantised | None) -> Operand:
+            losses = losses_of(source.float(), cast) if cast else {}
+            self.ledger.measure(self.name, {f"{role}/{loss}": float(share) for loss, share in losses.items()})
+            return Operand(rows, source, cast)
+
         if recipe is None or (recipe.block_k and recipe.block(role)[0] == 1):
-            return tensor.layout, lambda everywhere: Operand(
-                rows, source, quantise(source, recipe, role) if recipe else None
-            )
+            return tensor.layout, lambda everywhere: measured(quantise(source, recipe, role) if recipe else None)
         if recipe.block(role) not in ((0, 0), (1, 0)):
             raise Unprobed(f"a tensor-parallel layer whose blocks span several rows, as in {recipe.name}")
         by_row = bool(recipe.block(role)[0])
@@ -222,7 +226,7 @@ class ParallelTap(LinearTap):
         def cast(everywhere: bool) -> Operand:
             largest = torch.stack(list(shared().values())).amax(0) if everywhere else own
             self.ledger.passed[SCALES].update([self.name] * (len(ranks) > 1))
-            return Operand(rows, source, quantise(source, recipe, role, scale_for(largest, recipe, role)))
+            return measured(quantise(source, recipe, role, scale_for(largest, recipe, role)))
 
         return tensor.layout, cast
 

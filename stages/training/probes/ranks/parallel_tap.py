@@ -69,7 +69,8 @@ class ParallelTap(LinearTap):
         self._gradient: ShardGradient | None = None
 
     def enter(self, call: ModuleCall) -> None:
-        weight, trained = self.layer.weight, self.ledger.weights.trained.get(f"{self.name}.weight")
+        weight = self.layer.weight
+        trained: Any = self.ledger.weights.trained.get(f"{self.name}.weight")
         if not is_sharded(weight):
             super().enter(call)
         elif not self._gradient and trained is weight and weight.requires_grad and has_no_replica(weight):

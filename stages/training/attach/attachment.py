@@ -14,7 +14,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
 from fp8gate.kernels.recipes import recipe_named
@@ -22,10 +21,11 @@ from fp8gate.stages.training import environment
 from fp8gate.stages.training.attach import provenance
 from fp8gate.stages.training.attach.degrade import degrade
 from fp8gate.stages.training.attach.model_calls import Arguments, Entry, unwrapped
+from fp8gate.stages.training.attach.optimiser_steps import OptimiserSteps
 from fp8gate.stages.training.attach.step_clock import Clock
 from fp8gate.stages.training.blocks import ends_of
 from fp8gate.stages.training.probes.autograd_graph import backward_pass
-from fp8gate.stages.training.probes.inspector import HookResult, Inspector
+from fp8gate.stages.training.probes.inspector import Inspector
 from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
 from fp8gate.stages.training.probes.model_ledger import Expectation
 from fp8gate.stages.training.probes.operators import is_being_recorded
@@ -104,10 +104,7 @@ class Attachment:
         self._device = torch.device("cpu")
         self._entries = [Entry(each, self._before, self._after) for each in self._models.values()]
         self._identify()
-        self._hooks = (
-            register_optimizer_step_pre_hook(self._before_optimiser),
-            register_optimizer_step_post_hook(self._after_optimiser),
-        )
+        self._optimisers = OptimiserSteps(self._inspector.before_update, self._after_optimiser)
         self._pid = os.getpid()
         atexit.register(self.close)
 
@@ -136,7 +133,7 @@ class Attachment:
         probed, self._forward_seen, self._probed = self._probed, False, False
         if looks:
             with self._ledger.probing("the weights"):
-                self._inspector.weights.look(self._steps)
+                self._inspector.look(self._steps)
         if self._order.steps is None and (probed or (looks and self._ledger.problems["finite"])):
             self._publish(final=False)
         self._publish_if_last()
@@ -155,8 +152,7 @@ class Attachment:
         is_published = self._steps == self._order.steps and not (self._inspector.awaits_optimiser or self._passes)
         self._end_probe()
         self._inspector.end()
-        for hook in self._hooks:
-            hook.remove()
+        self._optimisers.close()
         for entry in self._entries:
             entry.close()
         if not is_published:
@@ -231,12 +227,7 @@ class Attachment:
                 with self._ledger.probing("the first batch"):
                     self._first_batch = hashlib.sha256(batch.detach().double().cpu().numpy().tobytes()).hexdigest()
 
-    def _before_optimiser(self, optimiser: torch.optim.Optimizer, args: Any, kwargs: Any) -> HookResult:
-        return None if torch.compiler.is_compiling() else self._inspector.before_update(optimiser, args, kwargs)
-
-    def _after_optimiser(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def _after_optimiser(self, optimiser: torch.optim.Optimizer) -> None:
         inspector, was_awaited = self._inspector, self._inspector.awaits_optimiser or self._awaited
         inspector.after_update(optimiser)
         if inspector.is_updating:

@@ -23,6 +23,7 @@ class ModuleCall:
     kwargs: dict[str, Any]
     first_node: int = field(default_factory=lambda: next_node_number())
     recording: bool = field(default_factory=lambda: torch.is_grad_enabled())
+    in_no_grad: bool = field(default_factory=lambda: is_in_no_grad())
     autocast: dict[str, torch.dtype] = field(default_factory=lambda: _autocast_dtypes())
     output: Any = None
     nodes: list[Node] = field(default_factory=list)
@@ -59,6 +60,11 @@ class Source:
 
 def _autocast_dtypes() -> dict[str, torch.dtype]:
     return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+
+
+def is_in_no_grad() -> bool:
+    """Inside an autograd function's forward pass, forward-mode gradients are off too. `no_grad` leaves those on."""
+    return not torch.is_grad_enabled() and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def next_node_number() -> int:

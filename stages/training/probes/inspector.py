@@ -10,7 +10,9 @@ from torch import nn
 from fp8gate.stages.training.probes.autograd_graph import backward_pass
 from fp8gate.stages.training.probes.model_ledger import Expectation, ModelLedger
 from fp8gate.stages.training.probes.operators import is_being_recorded
+from fp8gate.stages.training.probes.optimiser.cut_off import CutOff
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
+from fp8gate.stages.training.probes.optimiser.master_watch import MasterWatch
 from fp8gate.stages.training.probes.optimiser.rank_exchange import RankExchange
 from fp8gate.stages.training.probes.optimiser.update_check import UpdateCheck
 from fp8gate.stages.training.probes.optimiser.weight_watch import WeightWatch
@@ -33,6 +35,7 @@ class Inspector:
         """`step` gives the number of the step under way, counted from 1."""
         self.models, self.ledger, self._step = models, ModelLedger(expectation), step
         self.weights, self.update = WeightWatch(self.ledger), UpdateCheck(self.ledger)
+        self._masters, self._cut_off = MasterWatch(self.ledger), CutOff(self.ledger)
         self.passes: ProbedStep | None = None
         """Those of a probed step, until its first update."""
         self._sums: GradientSums | None = None
@@ -54,13 +57,18 @@ class Inspector:
         self.ledger.weights.trained = found | {name: known[name] for name in found if is_sharded(known.get(name))}
         self.update.names = {id(each): name for name, each in reversed(self.ledger.weights.trained.items())}
 
+    def look(self, step: int) -> None:
+        """At all weights and optimisers' states as they are after this step. Call it inside `probing`."""
+        self.weights.look(step)
+        self.update.states.look(self.update.names, step)
+
     def begin(self, *, warming_up: bool, compiled: bool = False) -> None:
         ledger, step = self.ledger, self._step()
         self.end()
         ledger.step, ledger.turn, ledger.warming_up, ledger.metrics = step, len(ledger.steps), warming_up, {}
         with ledger.probing("the model"):
             self.find_parameters()
-            self.weights.look(step - 1)
+            self.look(step - 1)
             self.update.follow_from(step)
             self._sums = GradientSums(ledger, self._exchange)
             self.passes = ProbedStep(ledger, self.models, self._sums, self._functions, self._peers, compiled=compiled)
@@ -101,6 +109,7 @@ class Inspector:
             with self.ledger.probing("the gradients"):
                 sums.close()
                 self.weights.after_probe(sums)
+                self._cut_off.after_probe(sums)
 
     def before_update(
         self, optimiser: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -132,7 +141,9 @@ class Inspector:
         with self.ledger.probing("the optimiser"):
             if sums:
                 sums.check(optimiser)
-                self.update.names |= {id(each.held.master): each.name for each in sums.totals.values() if each.held}
+                self._masters.before_update(optimiser, sums)
+                held = [(each.held.master, each) for each in sums.totals.values() if each.held]
+                self.update.names |= {id(own): each.name for own, each in held if own.numel() <= each.shape.numel()}
             self.update.before(optimiser, self._step())
 
     def after_update(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
@@ -144,7 +155,10 @@ class Inspector:
 
     def findings(self, stage: str, steps_done: int) -> list[Finding]:
         """Of the steps that have ended."""
+        cut_off = []
         with self.ledger.probing("the weights"):
             if steps_done:
-                self.weights.look(steps_done)
-        return self.ledger.conclusions(stage) + self.weights.findings(stage, optimiser_moved=self.update.moved)
+                self.look(steps_done)
+                cut_off = self._cut_off.findings(stage, steps_done)
+        weights = self.weights.findings(stage, optimiser_moved=self.update.moved)
+        return self.ledger.conclusions(stage) + cut_off + weights

@@ -65,6 +65,8 @@ class ModelLedger(Ledger):
         self.passed: dict[str, set[str]] = defaultdict(set)
         self.doubts: dict[str, dict[str, str]] = defaultdict(dict)
         """By check, the places that it held to its rule, and those that it could not."""
+        self.calls: dict[str, int] = {}
+        """By module, how many of its calls were differentiated in the last probed step."""
         self.crashes: list[str] = []
         self.backends: set[str] = set()
         self.emulated = False
@@ -131,16 +133,16 @@ class ModelLedger(Ledger):
 
     def note_unless_accepted(self, check: str, name: str, part: str, text: str, step: int | None = None) -> None:
         """For a gradient that a trainer might change on purpose."""
-        if self._is_accepted(name):
+        if self.is_accepted(name):
             self.accepted.setdefault(name, f"its {part} {text}")
         else:
             self.note(check, name, part, f"{text}. If that is meant, {self.expectation.cure}", step)
 
     def not_judged(self, name: str, what: str) -> None:
         """FP8 work ran in this module, or may have, and no check saw whether it is right."""
-        (self.accepted if self._is_accepted(name) else self.unjudged).setdefault(name, what)
+        (self.accepted if self.is_accepted(name) else self.unjudged).setdefault(name, what)
 
-    def _is_accepted(self, name: str) -> bool:
+    def is_accepted(self, name: str) -> bool:
         return any(fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in self.order.accept)
 
     def record(

@@ -12,7 +12,14 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fp8gate.kernels.attention.emulated import Fp8Attention
-from fp8gate.stages.training.probes.autograd_graph import ModuleCall, backward_pass, is_compiled, leaves_of, nodes_since
+from fp8gate.stages.training.probes.autograd_graph import (
+    ModuleCall,
+    backward_pass,
+    is_compiled,
+    is_in_no_grad,
+    leaves_of,
+    nodes_since,
+)
 from fp8gate.stages.training.probes.flops import flops_of
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.operators import (
@@ -44,6 +51,7 @@ _PLACE = "fp8gate"
 """The key under which an autograd node remembers the module that made it."""
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|module)(\.|$)")
 _MAY_BE_FP8 = re.compile(r"(?i:float8|fp8|fp4)|^MX")
+_BEFORE_A_GEMM = ("TBackward", "TransposeBackward", "PermuteBackward", "MmBackward", "AddmmBackward")
 _MODEL_PARALLEL = ("all_to_all", "alltoall", "allreduce", "all_reduce", "reduce_scatter", "send", "recv")
 
 
@@ -90,6 +98,8 @@ class ProbedStep:
         self._fp8: dict[tuple[str, bool], str] = {}
         """By place, and by whether in the backward pass: where in the source FP8 work was first seen."""
         self._called: set[str] = set()
+        self._multiplied: set[int] = set()
+        """The parameters that modules with children put into GEMMs by themselves, by `id`."""
         self._outputs: dict[int, object] = {}
         """Of the modules whose hooks are running."""
         self._after_backward = False
@@ -196,7 +206,10 @@ class ProbedStep:
 
     def _follow_parameters(self, name: str, module: nn.Module) -> None:
         for key, parameter in module.named_parameters(recurse=False):
-            self.step.sums.follow(parameter_name(name, key), parameter)
+            self.step.sums.follow(own := parameter_name(name, key), parameter)
+            # The switch to FP8 may cut a parameter off, so all are followed until it has been probed.
+            if parameter.requires_grad and not (self.ledger.steps and own in self.ledger.weights.reached):
+                self.step.dependence.follow(own, parameter)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
         """A hook that was removed during the module's earlier hooks is still called, and without `kwargs`."""
@@ -225,6 +238,8 @@ class ProbedStep:
             self._follow_gathered(call)
             if not ((tap and tap.counts_flops) or self.step.in_backward()):
                 self.ledger.flops[""] += call.flops or self._hidden_flops(call)
+            if isinstance(tap, LinearTap | ModuleTap) and not self.step.in_backward():
+                self.step.dependence.after_call(call, in_no_grad=call.in_no_grad or self._in_no_grad())
             if tap and call.is_entered and output is not None:
                 tap.leave(call)
         if has_users_hooks(module):
@@ -236,7 +251,9 @@ class ProbedStep:
             if _PLACE in node.metadata:
                 continue
             node.metadata[_PLACE] = call.name
-            if tap is None and (function := users_function(node)):
+            if tap is None and node.name().startswith(_BEFORE_A_GEMM):
+                self._multiplied.update(map(id, leaves_of([node])))
+            elif tap is None and (function := users_function(node)):
                 self._functions.add(function)
             elif is_compiled(node) and not isinstance(tap, CompiledTap):
                 self._note_hidden_layers(node)
@@ -308,12 +325,27 @@ class ProbedStep:
         elif call:
             call.flops += flops_of(operator.name, operator.args, operator.result)
             call.drew_random_numbers |= operator.draws_random_numbers()
+        if not (self.step.in_backward() or isinstance(tap, CompiledTap)):
+            self._follow_values(operator)
         if call and operator.is_collective() and not self.step.in_backward():
             self.step.sums.model_is_split |= (
                 any(kind in operator.name for kind in _MODEL_PARALLEL)
                 and not sharding_work()
                 and any(each.numel() > 1 for each in tensors_in(operator.args))
             )
+
+    def _in_no_grad(self) -> bool:
+        return any(call.in_no_grad for call in self._stack)
+
+    def _follow_values(self, operator: OperatorCall) -> None:
+        loss = operator.args[0] if operator.name == "ones_like" else None
+        if loss is None or not (loss.numel() == 1 and loss.requires_grad):
+            self.step.dependence.see(operator, in_no_grad=is_in_no_grad() or self._in_no_grad())
+            return
+        # This is how a backward pass begins.
+        self.step.dependence.differentiate([loss])
+        outside = (node for node in nodes_since(0, [loss]) if _PLACE not in node.metadata)
+        self._functions.update(filter(None, map(users_function, outside)))
 
     def _note_fp8(self, place: str, backward: bool) -> None:
         if (place, backward) not in self._fp8:
@@ -339,6 +371,7 @@ class ProbedStep:
             with ledger.probing(name):
                 tap.close()
         self.step.open = False
+        ledger.weights.in_loss |= self.step.dependence.of_loss()
         for (place, backward), line in self._fp8.items():
             owner = self._taps.get(place)
             has_failed = any(each.layer == place for check in ("audit", "layers") for each in ledger.problems[check])
@@ -356,6 +389,9 @@ class ProbedStep:
             tap, kind = self._taps.get(name), type(module).__name__
             if isinstance(tap, LinearTap) and name not in ledger.left_out:
                 ledger.wanted.setdefault(name, ledger.is_wanted(name))
+                if name not in self._called and id(tap.layer.weight) in self._multiplied:
+                    with ledger.probing(name):
+                        tap.note_bypassed()
             has_matrix = any(each.ndim > 1 for each in module.parameters(recurse=False))
             unknown = isinstance(tap, ModuleTap) and has_matrix and name in self._called
             if unknown and _MAY_BE_FP8.search(kind) and ledger.is_selected(name):

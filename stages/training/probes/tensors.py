@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+Key = TypeVar("Key")
 SIDE = 256
 """A parameter's sample has at most this many rows and as many columns."""
 
@@ -104,6 +105,16 @@ def extremes(tensor: Tensor) -> Tensor:
 
 def all_finite(*tensors: Tensor) -> bool:
     return all(bool(extremes(tensor).isfinite().all()) for tensor in tensors)
+
+
+def not_finite(tensors: Mapping[Key, Tensor]) -> list[Key]:
+    """While all are finite, this takes a few kernels, and the host waits once for each device and dtype."""
+    kinds: dict[object, list[Tensor]] = {}
+    for norm in torch._foreach_norm(list(tensors.values())) if tensors else ():
+        kinds.setdefault((norm.device, norm.dtype), []).append(norm)
+    if all(torch.stack(norms).isfinite().all() for norms in kinds.values()):
+        return []
+    return [key for key, tensor in tensors.items() if not all_finite(tensor)]  # A norm may overflow by itself.
 
 
 def fingerprint(tensor: Tensor) -> Tensor:

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from fp8gate.stages.training.probes.taps.weight_checks import first_row
-from fp8gate.stages.training.probes.tensors import is_sharded, local_values, sampled, sampled_places
+from fp8gate.stages.training.probes.tensors import extremes, is_sharded, local_values, sampled, sampled_places
 
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """A parameter as an optimiser holds it: whole, as an FP32 copy, or as this rank's shard."""
+    """A parameter as an optimiser holds it: whole, as an FP32 copy, as this rank's shard, or in a flat buffer."""
 
     master: Any
     group: dict[str, Any]
     start: int = 0
-    """The place of its first element in the flat parameter."""
+    """The place of its first element in the flat parameter. It is negative if other parameters come first."""
 
     @property
     def gradient(self) -> Tensor | None:
@@ -27,13 +27,19 @@ class Held:
 
     def sampled_gradient(self, shape: torch.Size, turn: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The parameter's sample of what the optimiser is given, and which of its elements this rank holds."""
-        own, gradient = local_values(self.master), self.gradient
+        return self.sample_of(self.gradient, shape, turn, device)
+
+    def sample_of(
+        self, tensor: Tensor | None, shape: torch.Size, turn: int, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """The same of any tensor that is laid out as the master is."""
+        own = local_values(self.master)
         places = sampled_places(shape, turn, device) - self.start
         inside = (places >= 0) & (places < (0 if own is None else own.numel()))
-        if gradient is None:
+        if tensor is None:
             return torch.zeros(places.shape, device=device), inside
-        chosen = places.clamp(0, gradient.numel() - 1).to(gradient.device)
-        return gradient.reshape(-1)[chosen].to(device, torch.float32), inside
+        chosen = places.clamp(0, tensor.numel() - 1).to(tensor.device)
+        return tensor.reshape(-1)[chosen].to(device, torch.float32), inside
 
 
 def gradient_of(master: Any) -> Tensor | None:
@@ -61,7 +67,22 @@ def find_held(optimiser: torch.optim.Optimizer, parameters: Mapping[str, Any], m
         elif own := next((each for each in copies[parameter.shape] if _is_copy(each.master, parameter)), None):
             copies[parameter.shape].remove(own)
             found[name] = own
+    for flat in [each for shape, left in copies.items() if len(shape) == 1 for each in left]:
+        found |= _in_flat(flat, {name: each for name, each in parameters.items() if name not in found})
     return _unambiguous(found, parameters)
+
+
+def _in_flat(flat: Held, parameters: Mapping[str, Any]) -> dict[str, Held]:
+    """The parameters that lie one after another in this buffer, in the model's order."""
+    found, start = {}, 0
+    for name, parameter in parameters.items():
+        part, values = flat.master.detach()[start : start + parameter.numel()], local_values(parameter)
+        if values is not None and part.numel() == values.numel() and _is_copy(part.view(values.shape), values):
+            # A constant, such as a new norm's weight, could be any other.
+            if extremes(values).diff().any():
+                found[name] = Held(flat.master, flat.group, -start)
+            start += values.numel()
+    return found
 
 
 def _start_in_main_grad(parameter: Any, held: Held) -> int | None:

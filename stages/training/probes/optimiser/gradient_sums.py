@@ -59,6 +59,8 @@ class Total:
     given: Tensor | None = None
     rate: float = 0.0
     """How an optimiser holds it, what that one was given, and its learning rate then."""
+    was_given: bool = False
+    """Whether that was a tensor at all."""
 
     @property
     def due(self) -> Tensor:
@@ -66,6 +68,16 @@ class Total:
         if self.dummies is not None:
             due = (due - self.dummies).nan_to_num(0.0, 0.0, 0.0)  # A dummy may be memory that was never written.
         return due if self.bypassed is None else due + self.bypassed
+
+    def must_move(self) -> bool:
+        """Whether one step's update is too large for the weight's rounding to hide."""
+        values = local_values(self.parameter)
+        if self.held is None or values is None:
+            return len(self.shape) > 1 or (values is not None and values.element_size() >= 4)
+        size = self.due.abs() if self.given is None or not self.given.any() else self.given.abs()
+        # Optimisers with moments take steps of about the learning rate.
+        reach = self.rate * ((size > 1e-6).float() if "betas" in self.held.group else size.clamp(max=1.0)) / 4
+        return bool((reach > torch.finfo(values.dtype).eps * self.weights.abs()).any())
 
     def add(self, key: str, sample: Tensor | None) -> None:
         if sample is not None:
@@ -179,6 +191,7 @@ class GradientSums:
             if total.arriving is not None and backward_pass() != -1:
                 self._adds(total, total.parameter)  # The optimiser steps in a hook that runs before ours.
             total.held, total.rate = each, float(each.group.get("lr") or 0.0)
+            total.was_given = each.gradient is not None
             total.given = each.sampled_gradient(total.shape, self._turn, total.weights.device)[0]
         try:
             self._post()
@@ -225,6 +238,9 @@ class GradientSums:
                 wrong = {}  # The trainer had only moved them to a buffer of its own.
             elif not wrong:
                 self.threw_away |= not any(self._has_moved(total) for total in known)
+        if self._only_suspects_set_the_factor(known):
+            for total in known:
+                self._settle(total, arrived=False)
         for total in known:
             if total.name in wrong and not total.suspects:
                 ledger.note_unless_accepted(CHECK, total.name, "gradient", wrong[total.name])
@@ -232,6 +248,17 @@ class GradientSums:
                 ledger.passed[CHECK].add(total.name)
             if total.name in since_cleared:
                 self._settle(total, arrived=total.name not in wrong)
+
+    def _only_suspects_set_the_factor(self, totals: list[Total]) -> bool:
+        """If all wgrads are wrong alike and nothing else is trained, the free factor must not excuse them."""
+        trained = [total for total in totals if total.due.any()]
+        return bool(trained) and all(
+            total.suspects
+            and total.arrived is not None
+            and total.given is not None
+            and _parallel(total.arrived, total.given)
+            for total in trained
+        )
 
     def _has_moved(self, total: Total) -> bool:
         """Within the step, as under an optimiser that looks ahead and takes a second gradient."""
@@ -313,6 +340,12 @@ class GradientSums:
             parts = summed.split(first["lengths"].tolist(), dim=1)
             self._over_ranks = {name: (part[0], part[1], part[2]) for name, part in zip(names, parts, strict=True)}
         return self._over_ranks
+
+
+def _parallel(one: Tensor, other: Tensor) -> bool:
+    return bool(
+        torch.cosine_similarity(one.flatten().double(), other.flatten().double(), dim=0, eps=1e-300).abs() > 0.5
+    )
 
 
 def _norm(held: Held) -> float:

@@ -56,8 +56,8 @@ def _gains(sums: Mapping[str, Sum]) -> dict[str, float]:
 
 
 def _common(gains: Mapping[str, float]) -> float:
-    """Of an even count the larger middle one, since most faults lose something."""
-    return statistics.median_high([gain for gain in gains.values() if gain] or [1.0])
+    """Of an even count the larger middle one, since most faults lose something. No mean or scale is negative."""
+    return statistics.median_high([gain for gain in gains.values() if gain > 0] or [1.0])
 
 
 def _under_one_factor(sums: Mapping[str, Sum], fp8: torch.dtype | None) -> dict[str, str]:

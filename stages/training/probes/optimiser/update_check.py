@@ -13,6 +13,8 @@ from torch import Tensor
 
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.optimiser.given import gradient_of
+from fp8gate.stages.training.probes.optimiser.state_watch import MOMENTS, StateWatch
+from fp8gate.stages.training.probes.optimiser.update_rules import ELEMENTWISE, Adam, Elementwise, Sgd
 from fp8gate.stages.training.probes.tensors import is_sharded, local_values, spread
 
 CHECK = "update"
@@ -24,46 +26,12 @@ LARGEST_ERROR = 0.3
 """Relative RMS, beyond the rounding of the weights. Moments in FP8 with sound scales give up to about 0.1."""
 LOST = 0.01
 """Share of a state's elements that are zero, though their gradients were not, from which it has underflowed."""
-_TORCHS_OWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-
-
-class _Sgd:
-    def __init__(self, state: Mapping[str, Tensor]) -> None:
-        self.momentum = state.get("momentum_buffer")
-
-    def updates(self, weights: Tensor, gradient: Tensor, group: Mapping[str, Any]) -> Tensor:
-        gradient = gradient + group["weight_decay"] * weights
-        if rate := group["momentum"]:
-            earlier = self.momentum
-            self.momentum = gradient if earlier is None else rate * earlier + (1 - group["dampening"]) * gradient
-            gradient = gradient + rate * self.momentum if group["nesterov"] else self.momentum
-        return torch.mul(gradient[None], -float(group["lr"]))
-
-
-class _Adam:
-    """Each row is one reading of the rule: decay inside the moments or outside, with bias correction or without."""
-
-    def __init__(self, state: Mapping[str, Tensor], count: int, readings: list[tuple[bool, bool]]) -> None:
-        zero = torch.zeros((), dtype=torch.float64)
-        self.first, self.second = state.get("exp_avg", zero), state.get("exp_avg_sq", zero)
-        self.largest, self.count = state.get("max_exp_avg_sq", zero), count
-        self.decoupled, self.corrected = torch.tensor(readings, dtype=torch.float64).T[:, :, None]
-
-    def updates(self, weights: Tensor, gradient: Tensor, group: Mapping[str, Any]) -> Tensor:
-        (beta1, beta2), decay = map(float, group["betas"]), float(group.get("weight_decay", 0.0)) * weights
-        gradient, self.count = gradient + (1 - self.decoupled) * decay, self.count + 1
-        self.first = beta1 * self.first + (1 - beta1) * gradient
-        self.second = beta2 * self.second + (1 - beta2) * gradient.square()
-        self.largest = torch.maximum(self.largest, self.second) if group.get("amsgrad") else self.second
-        first = self.first / (1 - self.corrected * beta1**self.count)
-        second = self.largest / (1 - self.corrected * beta2**self.count)
-        step = (first / (second.sqrt() + group["eps"])).nan_to_num(0.0)
-        return torch.mul(step + self.decoupled * decay, -float(group["lr"]))
+_TORCHS_OWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, *ELEMENTWISE)
 
 
 @dataclass(eq=False, kw_only=True)
 class _Shadow:
-    rule: _Sgd | _Adam
+    rule: Sgd | Adam | Elementwise
     step: int
     sums: Tensor | float = 0.0
     """By reading: the squared error beyond rounding, the squared update due, and its product with the real one."""
@@ -76,6 +44,7 @@ class UpdateCheck:
         self.ledger, self._last_step, self._last_run_ends = ledger, 0, 0
         self.names: dict[int, str] = {}
         """Of the tensors that optimisers hold, by `id`."""
+        self.states = StateWatch(ledger)
         self.moved = False
         """Whether an optimiser was seen to change a weight."""
         self._shadows: dict[int, _Shadow] = {}
@@ -95,6 +64,7 @@ class UpdateCheck:
 
     def before(self, optimiser: torch.optim.Optimizer, step: int) -> None:
         self._pending, self._step = [], step
+        self.states.add(optimiser)
         found_inf, scale = getattr(optimiser, "found_inf", None), getattr(optimiser, "grad_scale", None)
         if isinstance(found_inf, Tensor) and found_inf.any():
             return  # A fused optimiser is told of an overflow, and skips the step by itself.
@@ -118,6 +88,8 @@ class UpdateCheck:
             if shadow and gradient.isfinite().all() and weights.isfinite().all():
                 shadow.due = shadow.rule.updates(weights, -gradient if group.get("maximize") else gradient, group)
                 shadow.step, self._shadows[id(master)] = step, shadow
+            if name not in self.ledger.passed[CHECK]:
+                self.states.before_update(name, step, gradient, _moments(optimiser, master), group)
             self._pending.append((name, master, group, weights, self._shadows.get(id(master))))
 
     def after(self, optimiser: torch.optim.Optimizer) -> None:
@@ -176,14 +148,24 @@ def _start(optimiser: torch.optim.Optimizer, master: Any, group: Mapping[str, An
     if kind not in _TORCHS_OWN and (count or any(_is_filled(value) for value in state.values())):
         return None
     moments = dict(zip(held, _on_host(list(held.values())), strict=True)) if kind in _TORCHS_OWN else {}
+    if kind in ELEMENTWISE:
+        size = len(_on_host([own])[0]) if (own := local_values(master)) is not None else 0
+        return _Shadow(rule=Elementwise(kind, state, moments, size), step=0)
     if isinstance(optimiser, torch.optim.SGD):
-        return _Shadow(rule=_Sgd(moments), step=0)
+        return _Shadow(rule=Sgd(moments), step=0)
     if len(group.get("betas", ())) != 2 or not isinstance(group.get("eps"), float):
         return None
     readings = [(decoupled, corrected) for decoupled in (True, False) for corrected in (True, False)]
     if kind in _TORCHS_OWN:
         readings = [(bool(group.get("decoupled_weight_decay", kind is torch.optim.AdamW)), True)]
-    return _Shadow(rule=_Adam(moments, count, readings), step=0)
+    return _Shadow(rule=Adam(moments, count, readings), step=0)
+
+
+def _moments(optimiser: torch.optim.Optimizer, master: Any) -> dict[str, Tensor]:
+    state, whole = optimiser.state.get(master, {}), local_values(master)
+    held = {key: own for key in MOMENTS if (own := local_values(state.get(key))) is not None}
+    held = {key: own for key, own in held.items() if whole is not None and own.shape == whole.shape}
+    return dict(zip(held, _on_host(list(held.values())), strict=True))
 
 
 def _is_laid_out_otherwise(master: Any) -> bool:
@@ -198,7 +180,7 @@ def _is_filled(value: object) -> bool:
 
 def _lost_state(optimiser: torch.optim.Optimizer, master: Any, group: Any, shadow: _Shadow, made: Tensor) -> str | None:
     """Another class may mean another rule. So its update is wrong only if its state shows why."""
-    if not isinstance(rule := shadow.rule, _Adam):
+    if not isinstance(rule := shadow.rule, Adam):
         return None
     is_adam = any("adam" in cls.__name__.lower() for cls in type(optimiser).__mro__)
     state = {key: value for key, value in optimiser.state.get(master, {}).items() if isinstance(value, Tensor)}
@@ -215,7 +197,8 @@ def _lost_state(optimiser: torch.optim.Optimizer, master: Any, group: Any, shado
     # By Cauchy and Schwarz, no history of gradients takes Adam further than this in one step.
     reach = (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2)) if beta1**2 < beta2 < 1 else math.inf
     runaway = float(made.abs().max()) > 4 * max(reach, 1.0) * float(group["lr"]) > 0
-    if underflowed and (is_adam or runaway):
+    in_fp8 = any(zeros.get(key, 0) > LOST and value.element_size() == 1 for key, value in moments.items())
+    if underflowed and (is_adam or runaway or in_fp8):
         return f"{underflowed}, so the state has underflowed"
     if is_adam and any(value.element_size() == 1 or type(value) is not Tensor for value in moments.values()):
         return "its state in low precision loses the update"

@@ -1,7 +1,6 @@
 """The weights over the whole run, between the probes too: they must move, and they must stay finite."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from fp8gate.stages.training.probes.ledger import LAYERS_NAMED, STEPS_TO_LEAVE_GRID
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
-from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums, Total
-from fp8gate.stages.training.probes.tensors import all_finite, fingerprint, local_values, spread, tensors_in
+from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
+from fp8gate.stages.training.probes.tensors import all_finite, fingerprint, local_values, not_finite, spread, tensors_in
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.wording import some
 
@@ -52,15 +51,12 @@ class WeightWatch:
         if not weights or self.ledger.problems[CHECK]:
             return
         self._looks += 1
-        norms = [norm.cpu() for norm in _stacked(torch._foreach_norm(list(weights.values())))]
-        if not all(norm.isfinite().all() for norm in norms):
-            spoilt = [name for name, values in weights.items() if not all_finite(values)]
+        if spoilt := not_finite(weights):
             since = f"after step {self._finite_at}" if self._finite_at else "from the start or soon after"
             since += f"; the model's output has not been since step {self._spoilt[0]}" if self._spoilt else ""
-            if spoilt:
-                text = f"stopped being finite {since}; {len(spoilt)} of {len(weights)} parameters are spoilt"
-                self.ledger.note(CHECK, spoilt[0], "values", text, step)
-                return
+            text = f"stopped being finite {since}; {len(spoilt)} of {len(weights)} parameters are spoilt"
+            self.ledger.note(CHECK, spoilt[0], "values", text, step)
+            return
         self._finite_at = step
         if not self._moved:
             self._first_step = step if self._first_step is None else self._first_step
@@ -75,7 +71,7 @@ class WeightWatch:
             if not (total.terms and due.any() and all_finite(due)):
                 self._earlier.pop(total.name, None)
                 continue
-            must_move = _must_move(total)
+            must_move = total.must_move()
             then, earlier, had_to = self._earlier.setdefault(total.name, (step, total.fingerprint, must_move))
             if not torch.equal(earlier, total.fingerprint):
                 self._earlier[total.name] = step, total.fingerprint, must_move
@@ -130,21 +126,3 @@ def _trained_values(parameter: Any) -> Tensor | None:
     """Of a parameter that is held in FP8, those of its FP32 copy."""
     values = local_values(parameter)
     return local_values(getattr(parameter, "main_param", None)) if values is None else values
-
-
-def _stacked(scalars: Iterable[Tensor]) -> list[Tensor]:
-    kinds: dict[object, list[Tensor]] = {}
-    for scalar in scalars:
-        kinds.setdefault((scalar.device, scalar.dtype), []).append(scalar)
-    return [torch.stack(alike) for alike in kinds.values()]
-
-
-def _must_move(total: Total) -> bool:
-    """Whether one step's update is too large for the weight's rounding to hide."""
-    values = local_values(total.parameter)
-    if total.held is None or values is None:
-        return len(total.shape) > 1 or (values is not None and values.element_size() >= 4)
-    size = total.due.abs() if total.given is None or not total.given.any() else total.given.abs()
-    # Optimisers with moments take steps of about the learning rate.
-    reach = total.rate * ((size > 1e-6).float() if "betas" in total.held.group else size.clamp(max=1.0)) / 4
-    return bool((reach > torch.finfo(values.dtype).eps * total.weights.abs()).any())

@@ -19,6 +19,7 @@ from fp8gate.kernels.formats import FORMATS, format_named, format_of
 from fp8gate.kernels.gemm import promotion_interval
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.kernels.recipes import ROLES_OF, Recipe
+from fp8gate.stages.training.probes.fp8_values import RUN, codes_in, run_around
 from fp8gate.stages.training.probes.gemm_check import error_and_gain, operand, rows_of, sample
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.operators import OperatorCall
@@ -81,11 +82,14 @@ class _Seen:
     finite: bool
     is_scaled: bool
     """False for bare codes, whose scales the code applies to the result."""
+    is_cast: bool = True
+    """False for an emulation's operand that holds other values than those of FP8."""
 
     @classmethod
     def of(cls, x: Quantised | Tensor, turn: int) -> "_Seen":
         data = x.data if isinstance(x, Quantised) else x
         rows, columns = (spread(side, turn) for side in data.shape)
+        is_cast = True
         if isinstance(x, Quantised):
             values, is_scaled = rows_of(x, rows).dequantise()[:, columns].cpu(), bool((x.descale != 1).any())
             finite = all_finite(data.to(torch.float16), x.descale)
@@ -93,7 +97,8 @@ class _Seen:
             values, finite = x[rows, columns].to("cpu", torch.float32, copy=True), all_finite(x)
             on_grid = any(torch.equal(values, values.to(dtype).float()) for dtype in _FP8)
             is_scaled = not (on_grid and values.abs().max() >= 16)
-        return cls(values, tuple(data.shape), data.dtype, finite, is_scaled)
+            is_cast = not finite or codes_in(run_around(x[turn % len(x)], 0), 4 * BF16_ROUNDING) is not None
+        return cls(values, tuple(data.shape), data.dtype, finite, is_scaled, is_cast)
 
     def transposed(self) -> "_Seen":
         return replace(self, values=self.values.T, shape=self.shape[::-1])
@@ -148,7 +153,7 @@ class CompiledGemms:
             return None
         self._operands[name, gemm].append(a)
         self._note(name, gemm, wrong or self._wrong_format(name, gemm, a, b))
-        self._weight_casts[name, gemm].append(self._wrong_weight(name, gemm, b))
+        self._weight_casts[name, gemm].append(self._wrong_weight(name, gemm, b) or self._not_cast(name, gemm, a, b))
         return name if gemm == "fprop" and not backward else None
 
     def finish(self) -> None:
@@ -157,6 +162,7 @@ class CompiledGemms:
             if gemm in self.ledger.checked[name]:
                 self._note(name, gemm, problems[0] if all(problems) else None)
         found: dict[str, list[Tensor | None]] = defaultdict(list)
+        uncast: dict[str, list[str | None]] = defaultdict(list)
         for a, b, result, wrong in self._others:
             likeness, name, dy, x, swapped = self._find_wgrad(a, b, found)
             if likeness < SAME_SIGNS:
@@ -165,7 +171,11 @@ class CompiledGemms:
             a, b = (b, a) if swapped else (a, b)
             copies = (self._unlike(name, "gradient", a, dy), self._unlike(name, "input", b, x))
             self._note(name, "wgrad", wrong or self._wrong_format(name, "wgrad", a, b) or copies[0] or copies[1])
+            if "wgrad" in self.ledger.checked[name]:
+                uncast[name].append(self._not_cast(name, "wgrad", a, b))
             found[name].append((result.T if swapped else result) if a.is_scaled and b.is_scaled else None)
+        for name, problems in uncast.items():
+            self._note(name, "wgrad", problems[0] if all(problems) else None)
         for name, results in found.items():
             scaled = [each for each in results if each is not None]
             if len(scaled) == len(results) == len(self._operands[name, "fprop"]):
@@ -208,6 +218,13 @@ class CompiledGemms:
             recipe = self._cast(name, gemm, role)
             if recipe and seen.dtype in _FP8 and seen.dtype != format_named(recipe.format(role)).dtype:
                 return f"its {role} is in {format_of(torch.empty(0, dtype=seen.dtype)).name}, not {recipe.format(role)}"
+        return None
+
+    def _not_cast(self, name: str, gemm: str, a: _Seen, b: _Seen) -> str | None:
+        for role, seen in zip(ROLES_OF[gemm], (a, b), strict=True):
+            recipe = self._cast(name, gemm, role)
+            if recipe and role != "weight" and not (seen.is_cast or recipe.block(role)[1] % RUN):
+                return f"its {role} is not cast to FP8"
         return None
 
     def _wrong_weight(self, name: str, gemm: str, seen: _Seen) -> str | None:

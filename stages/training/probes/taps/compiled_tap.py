@@ -230,6 +230,9 @@ class _Call:
                     results.add(f"output {index}" if index else "output", turn, output)
             pairs = [(y, dy.to(y.dtype)) for y, dy in zip(outputs, self._dys, strict=True) if dy is not None]
             if pairs:
+                if inner:
+                    with self.ledger.probing(self.tap.name):
+                        inner.dependence.differentiate(y for y, _ in pairs)
                 fresh.backward([y for y, _ in pairs], [dy.clone() for _, dy in pairs])
             for name, leaf in trained.items() if inner else ():
                 assert inner

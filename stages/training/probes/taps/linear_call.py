@@ -79,7 +79,8 @@ class LinearCall:
         if self.tap.calls == 1 and self.by:
             ranges = ranges_of("input", x, a) | ranges_of("weight", weight, b)
             ledger.measure(self.name, ranges)
-            if self.weight.requires_grad and not gathered and b.cast:
+            is_master = not gathered and f"{self.name}.weight" not in ledger.weights.copied
+            if self.weight.requires_grad and is_master and b.cast:
                 ledger.judge_grid(ledger.step, self.name, ranges)
         if call.recording:
             kept = self._operand("wgrad", x.T, spread(x.shape[1], ledger.turn), "input")

@@ -86,6 +86,16 @@ class LinearTap(Tap):
     def judged(self, *, backward: bool) -> bool:
         return self.by is not None and not self.refused and (self.saw_backward or not backward)
 
+    def note_bypassed(self) -> None:
+        """Another module multiplied by its weight, and nothing called it."""
+        ledger, layer = self.ledger, self.layer
+        # torch's attention uses its output projection so, and marks it by a class that converters leave alone.
+        if ledger.expectation.layers is not None or type(layer) is nn.modules.linear.NonDynamicallyQuantizableLinear:
+            return
+        declared = declared_recipe.of_layer(layer, layer.weight.device)
+        if ledger.expects_fp8(self.name, layer.weight.shape, declared):
+            ledger.not_judged(self.name, "it should run in FP8, but its weight is used without calling it")
+
     def doubt(self, call: ModuleCall, reading: Reading) -> str | None:
         """Why a result that is not the oracle's need not be a fault of this layer."""
         layer, kind = self.layer, type(self.layer).__name__

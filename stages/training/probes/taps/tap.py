@@ -1,12 +1,13 @@
 """What every tap is given, and what it must offer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
 from torch import Tensor
 
 from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Node, Source, backward_pass, on_input_gradient
+from fp8gate.stages.training.probes.dependence import Dependence
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.operators import OperatorCall, is_being_recorded
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums, gradient_buffers
@@ -37,6 +38,7 @@ class Step:
     ledger: ModelLedger
     sums: GradientSums
     peers: Peers
+    dependence: Dependence = field(default_factory=Dependence)
     open: bool = True
     paused: bool = False
     """During an evaluation or a replay."""

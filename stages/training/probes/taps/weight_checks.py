@@ -46,6 +46,12 @@ class Weights:
     def __init__(self) -> None:
         self.trained: dict[str, Any] = {}
         """By name, the parameters that the model holds between steps: under FSDP2, the shards."""
+        self.reached: set[str] = set()
+        """Those that got a gradient at the last probe."""
+        self.in_loss: dict[str, bool] = {}
+        """Of the others, those on which the probed step's loss depends, and whether only under `no_grad`."""
+        self.copied: set[str] = set()
+        """Those of which an optimiser updates a copy."""
         self._early: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
 
     def misgathered(

@@ -1,10 +1,13 @@
+from collections import OrderedDict
 from dataclasses import asdict
 
 import pytest
 import torch
+from torch import nn
 
 from fp8gate import attach
 from fp8gate.kernels.recipes import RECIPES
+from fp8gate.stages.tools.faults.workloads import OwnLinear, use_fp8
 from fp8gate.validation.attestation import Order, write_order
 
 
@@ -43,6 +46,24 @@ class Loop:
     def found(attachment):
         attachment.close()
         return {each.check: each for each in attachment.report().findings}
+
+    @staticmethod
+    def mlp(**parts):
+        """Hand-written tensorwise layers, with these parts replaced or appended."""
+        torch.manual_seed(0)
+        usual = {"norm": nn.RMSNorm(32), "up": OwnLinear(32, 64), "act": nn.GELU(), "down": OwnLinear(64, 32)}
+        model = nn.Sequential(OrderedDict(usual | parts))
+        use_fp8(model, "tensorwise")
+        return model
+
+    def objections(self, model, steps=12, accept=(), **how):
+        """By check, the status and message of what keeps this training from a pass."""
+        with attach(model, recipe="tensorwise", accept=accept) as attachment:
+            self.train(model, steps, **how)
+        findings = attachment.report().findings
+        return {
+            each.check: f"{each.status}: {each.message}" for each in findings if each.status not in ("pass", "warn")
+        }
 
 
 @pytest.fixture

@@ -256,7 +256,7 @@ class DiesAtTheLastStep(Trainer):
     [
         (NeverClears, "gradient_sums", "first seen at step 11: is not, for the optimiser, the sum of its 2 parts"),
         (ClearsBetweenMicroBatches, "gradient_sums", "are cleared before the optimiser has them"),
-        (NeverWritesBack, "masters", "up weight, first seen at step 11: gets gradients but is as it was"),
+        (NeverWritesBack, "masters", "up.weight values, first seen at step 11: differs from the copy"),
         (LeavesOutANorm, "masters", "norm weight, first seen at step 11: gets gradients but is as it was"),
         (CastsGradientsUnscaled, "gradient_sums", "first seen at step 1"),
         (ScalesAGradientInAHook, "gradients", "norm output, first seen at step 1: has its gradient changed by a hook"),

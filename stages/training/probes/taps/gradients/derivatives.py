@@ -25,11 +25,12 @@ def wrong_gradients(
     output_gradients: Sequence[Tensor | None],
     claimed: Mapping[str, Tensor | None],
     seed: int,
+    left_out: Mapping[str, int] | None = None,
 ) -> dict[str, str]:
     """By name, what is wrong with the claimed gradients of a function of named tensors, which it must not change.
 
     Raises `Unprobed` if its slope cannot be measured. A gradient that passes straight through a rounding is such a
-    case, and no fault.
+    case, and no fault. `left_out` gives tensors a row that is not judged, as an embedding's padding is not.
     """
     given = [each for each in (*point.values(), *output_gradients) if each is not None]
     if not all_finite(*given):
@@ -52,6 +53,8 @@ def wrong_gradients(
         if not all_finite(gradient):
             continue  # The weights will show it, unless the trainer skips the step.
         size = value.abs() + (value.abs().mean(-1, keepdim=True) / 4 if value.any() else 0.1)
+        if left_out and name in left_out:
+            size[left_out[name]] = 0
         signs = torch.randint(2, value.shape, generator=random, device=dy.device).to(value) * 2 - 1
         # Along the gradient a wrong factor shows, and in a random direction what is left out.
         for direction in (gradient.sign() * size, signs * size):

@@ -25,7 +25,7 @@ from fp8gate.stages.training.probes.tensors import Unprobed, classes_of, is_plai
 
 CHECK = "gradients"
 CALLS = 2
-"""Of each module in a step. Each costs about nine more forward passes of that module."""
+"""That are checked of each module in a step. Each costs about nine more forward passes of that module."""
 SAME_OUTPUT = 0.05
 """Relative RMS, of a replay in FP32 against the real pass."""
 
@@ -34,6 +34,10 @@ class ModuleTap(Tap):
     def __init__(self, step: Step, name: str, module: nn.Module) -> None:
         super().__init__(step, name)
         self.calls = 0
+        """That have been differentiated."""
+        count = self.ledger.calls.get(name, 0)
+        self.chosen = {(self.ledger.turn + 1) % (count - 1), count - 1} if count > CALLS else set(range(CALLS))
+        """Once their number is known, the last one and another each time."""
         self._is_torchs = type(module).forward.__module__.startswith("torch.nn.") and "forward" not in vars(module)
 
     def enter(self, call: ModuleCall) -> None:
@@ -43,7 +47,7 @@ class ModuleTap(Tap):
         trained = {name: Source.of(each) for name, each in tensors.items() if each.requires_grad}
         if call.recording and trained:
             # Its caches would go on pointing at the original.
-            copies = self.calls < CALLS and not classes_of(call.module, "transformer_engine")
+            copies = self.calls <= max(self.chosen) and not classes_of(call.module, "transformer_engine")
             call.kept = tensors, trained, Twin(call) if copies else None
 
     def leave(self, call: ModuleCall) -> None:
@@ -52,19 +56,23 @@ class ModuleTap(Tap):
         (tensors, sources, twin), custom = call.kept, any(map(is_custom, call.nodes))
         outputs = [each for each in tensors_in(call.output) if each.is_floating_point()]
         parameters = [name for name in sources if isinstance(tensors[name], nn.Parameter)]
-        if not custom and (self._is_torchs or not parameters):
+        is_norm = "norm" in type(call.module).__name__.lower()
+        if not custom and (self._is_torchs or not (parameters or is_norm)):
             return
         # Without a derivative of its own, only a `detach` can change an input's gradient, and most are meant.
-        if not (custom or "norm" in type(call.module).__name__.lower()):
+        if not (custom or is_norm):
             sources = {name: sources[name] for name in parameters}
         checked = _Call(self, twin, tensors, outputs, custom=custom)
         if call.ran_fp8 or (not parameters and any(_same(y, x) for y in outputs for x in tensors.values())):
             checked.twin = None  # FP8 has its own finding, and an identity exists to change the gradient.
-        elif twin is None and self.calls < CALLS:
+        elif twin is None and self.calls <= max(self.chosen):
             checked.give_up("it is one of Transformer Engine's")
         elif not all(is_plain(each) and each.numel() <= LARGEST for each in (*outputs, *tensors.values())):
             checked.give_up("its tensors are too large, or not plain ones")
         checked.follow(call, outputs, sources)
+
+    def close(self) -> None:
+        self.ledger.calls[self.name] = self.calls
 
 
 def _same(output: Tensor, given: Tensor) -> bool:
@@ -84,7 +92,7 @@ class _Call:
         self._dys: list[Tensor | None] = [None] * len(outputs)
         self._claimed: dict[str, Tensor | None] = {}
         self._awaited: set[str] = set()
-        self._queued = False
+        self._begun = False
 
     def give_up(self, why: str) -> None:
         self.twin = None
@@ -95,9 +103,9 @@ class _Call:
         step = self.tap.step
         if self.twin:
             self._outputs = [sampled(each, 0) if each.numel() else None for each in outputs]
-            for index, output in enumerate(outputs):
-                if output.requires_grad:
-                    on_output_gradient(output, call.nodes, step.guarded(self.name, functools.partial(self._dy, index)))
+        for index, output in enumerate(outputs):
+            if output.requires_grad and is_plain(output):
+                on_output_gradient(output, call.nodes, step.guarded(self.name, functools.partial(self._dy, index)))
         for name, source in sources.items():
             if name in self._parameters:
                 receive = functools.partial(self._parameter_gradient, name)
@@ -111,11 +119,14 @@ class _Call:
                 self._claimed[name] = None
 
     def _dy(self, index: int, dy: Tensor) -> None:
+        if not self._begun:
+            self._begun = True
+            self.twin = self.twin if self.tap.calls in self.tap.chosen else None
+            self.tap.calls += 1
+            after_backward(self.tap.step.guarded(self.name, self._finish))
         if self.twin:
-            self._dys[index] = dy.detach()
-            if not self._queued:
-                self._queued = True
-                after_backward(self.tap.step.guarded(self.name, self._finish))
+            # A fused kernel may write its result over this gradient.
+            self._dys[index] = dy.detach().clone()
 
     def _parameter_gradient(self, name: str, gradient: ParameterGradient) -> None:
         if gradient.after is None or gradient.before is None:
@@ -140,9 +151,8 @@ class _Call:
     def _finish(self) -> None:
         twin, dys, claimed = self.twin, self._dys, self._claimed
         self.twin, self._dys, self._claimed = None, [], {}
-        if twin is None or all(dy is None for dy in dys) or self.tap.calls >= CALLS:
+        if twin is None or all(dy is None for dy in dys):
             return
-        self.tap.calls += 1
         try:
             wrong = self._replay(twin, dys, claimed)
         except Exception as why:  # The user's code may refuse FP32, or a copy, in any way.
@@ -166,10 +176,11 @@ class _Call:
         for output, real in zip(outputs, self._outputs, strict=True):
             if real is not None and not error_and_gain(_finite(sampled(output, 0)), _finite(real))[0] <= SAME_OUTPUT:
                 raise Unprobed("a copy of it gives another output")
-        padding = getattr(twin.module, "padding_idx", None)
-        if isinstance(padding, int) or getattr(twin.module, "scale_grad_by_freq", False):
+        if getattr(twin.module, "scale_grad_by_freq", False):
             raise Unprobed("an embedding that changes its gradient on purpose")
-        return wrong_gradients(function, point, dys, claimed, self.ledger.turn)
+        padding = getattr(twin.module, "padding_idx", None)
+        left_out = {name: padding for name in claimed if isinstance(padding, int) and point[name].ndim == 2}
+        return wrong_gradients(function, point, dys, claimed, self.ledger.turn, left_out)
 
 
 def _finite(tensor: Tensor) -> Tensor:

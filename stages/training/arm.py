@@ -13,7 +13,7 @@ from fp8gate.kernels.backends import BACKENDS, Backend
 from fp8gate.stages.training.probes.gemm_check import error_and_gain
 from fp8gate.stages.training.probes.inspector import Inspector
 from fp8gate.stages.training.probes.model_ledger import Expectation
-from fp8gate.stages.training.probes.probed_step import plain_name
+from fp8gate.stages.training.probes.module_names import plain_name
 from fp8gate.stages.training.probes.routing import RoutingWatch
 from fp8gate.stages.training.probes.taps.declared_recipe import of_backend
 from fp8gate.stages.training.probes.tensors import fingerprint, sampled

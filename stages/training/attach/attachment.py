@@ -28,10 +28,10 @@ from fp8gate.stages.training.probes.autograd_graph import backward_pass
 from fp8gate.stages.training.probes.inspector import Inspector
 from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
 from fp8gate.stages.training.probes.model_ledger import Expectation
+from fp8gate.stages.training.probes.module_names import named_modules, plain_name
 from fp8gate.stages.training.probes.operators import is_being_recorded
 from fp8gate.stages.training.probes.optimiser.rank_exchange import rank_and_count
 from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
-from fp8gate.stages.training.probes.probed_step import named_modules, plain_name
 from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.attestation import OUTPUT_VARIABLE, Order, Record, read_order, write_record

@@ -9,6 +9,7 @@ from torch import nn
 
 from fp8gate.stages.training.probes.autograd_graph import backward_pass
 from fp8gate.stages.training.probes.model_ledger import Expectation, ModelLedger
+from fp8gate.stages.training.probes.module_names import named_modules, parameter_name
 from fp8gate.stages.training.probes.operators import is_being_recorded
 from fp8gate.stages.training.probes.optimiser.cut_off import CutOff
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
@@ -16,7 +17,7 @@ from fp8gate.stages.training.probes.optimiser.master_watch import MasterWatch
 from fp8gate.stages.training.probes.optimiser.rank_exchange import RankExchange
 from fp8gate.stages.training.probes.optimiser.update_check import UpdateCheck
 from fp8gate.stages.training.probes.optimiser.weight_watch import WeightWatch
-from fp8gate.stages.training.probes.probed_step import ProbedStep, named_modules, parameter_name
+from fp8gate.stages.training.probes.probed_step import ProbedStep
 from fp8gate.stages.training.probes.ranks.peers import Peers
 from fp8gate.stages.training.probes.ranks.replicas import Replicas
 from fp8gate.stages.training.probes.tensors import is_sharded

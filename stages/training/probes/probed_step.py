@@ -22,6 +22,7 @@ from fp8gate.stages.training.probes.autograd_graph import (
 )
 from fp8gate.stages.training.probes.flops import flops_of
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
+from fp8gate.stages.training.probes.module_names import LOSS, ROOT, named_modules, parameter_name, plain_name
 from fp8gate.stages.training.probes.operators import (
     OperatorCall,
     OperatorWatch,
@@ -44,30 +45,11 @@ from fp8gate.stages.training.probes.taps.tap import EagerHook, Step, Tap
 from fp8gate.stages.training.probes.taps.te.tap import TeGemms, TeTap
 from fp8gate.stages.training.probes.tensors import classes_of, is_sharded, tensors_in
 
-ROOT = "model"
-LOSS = "loss"
-"""The places of the model's own code, and of what runs between its output and the backward pass."""
 _PLACE = "fp8gate"
 """The key under which an autograd node remembers the module that made it."""
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|module)(\.|$)")
 _MAY_BE_FP8 = re.compile(r"(?i:float8|fp8|fp4)|^MX")
 _BEFORE_A_GEMM = ("TBackward", "TransposeBackward", "PermuteBackward", "MmBackward", "AddmmBackward")
 _MODEL_PARALLEL = ("all_to_all", "alltoall", "allreduce", "all_reduce", "reduce_scatter", "send", "recv")
-
-
-def plain_name(name: str) -> str:
-    """As it would be without wrappers."""
-    return _WRAPPERS.sub("", name).removesuffix(".") or ROOT
-
-
-def named_modules(models: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    for prefix, model in models.items():
-        for name, module in model.named_modules(prefix=prefix):
-            yield plain_name(name), module
-
-
-def parameter_name(module: str, key: str) -> str:
-    return key if module == ROOT else f"{module}.{key}"
 
 
 class ProbedStep:
@@ -206,9 +188,15 @@ class ProbedStep:
 
     def _follow_parameters(self, name: str, module: nn.Module) -> None:
         for key, parameter in module.named_parameters(recurse=False):
-            self.step.sums.follow(own := parameter_name(name, key), parameter)
-            # The switch to FP8 may cut a parameter off, so all are followed until it has been probed.
-            if parameter.requires_grad and not (self.ledger.steps and own in self.ledger.weights.reached):
+            self.step.sums.follow(parameter_name(name, key), parameter)
+        self._follow_uses(name, module)
+
+    def _follow_uses(self, name: str, module: nn.Module) -> None:
+        """The switch to FP8 may cut any parameter off. After that, only those without a gradient are followed."""
+        for key, parameter in module.named_parameters(recurse=False):
+            own = parameter_name(name, key)
+            is_settled = self.ledger.steps and own in self.ledger.weights.reached
+            if parameter.requires_grad and not (is_settled or is_sharded(parameter)):
                 self.step.dependence.follow(own, parameter)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
@@ -223,6 +211,7 @@ class ProbedStep:
             if starts_pass:
                 self.passes, self._after_backward = self.passes + 1, False
                 self.step.sums.before_pass()
+            self._follow_uses(call.name, module)  # FSDP2 has only just gathered them.
             if tap := self._tapped.get(id(module)):
                 tap.enter(call)
                 call.is_entered = True
@@ -257,6 +246,17 @@ class ProbedStep:
                 self._functions.add(function)
             elif is_compiled(node) and not isinstance(tap, CompiledTap):
                 self._note_hidden_layers(node)
+        if isinstance(tap, LinearTap):
+            self._disown_hooks(call)
+
+    def _disown_hooks(self, call: ModuleCall) -> None:
+        """A caller's hook on a layer's output runs under the layer's node, but no check of the layer sees it."""
+        y = next(tensors_in(call.output), None)
+        if y is not None and y.grad_fn and not y._backward_hooks and any(y.grad_fn is node for node in call.nodes):
+            metadata: Any = y.grad_fn.metadata
+            name = call.name
+            metadata[_PLACE] = self._stack[-1].name if self._stack else LOSS
+            y.grad_fn.register_prehook(lambda _: metadata.update({_PLACE: name}))
 
     def _note_hidden_layers(self, node: Any) -> None:
         used = {id(leaf) for leaf in leaves_of([node])}
@@ -312,6 +312,8 @@ class ProbedStep:
     def _account_for(self, operator: OperatorCall) -> None:
         (place, backward), call = self._place(), self._stack[-1] if self._stack else None
         if dtype := operator.fp8_dtype():
+            if place is None and self._after_backward and any(each.grad_fn for each in tensors_in(operator.args)):
+                place = None if backward else LOSS  # A further loss on the same forward pass.
             work = sharding_work() if place is None or (place, backward) not in self._fp8 else None
             if place is None or work == "reduce":
                 sums, formats = self.step.sums, [each for each in (dtype, self.step.sums.fp8) if each]

@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8gate.stages.training.probes.ledger import LAYERS_NAMED
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums
-from fp8gate.stages.training.probes.tensors import fingerprint, local_values
+from fp8gate.stages.training.probes.tensors import fingerprint, is_sharded, local_values
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.wording import some
 
@@ -40,7 +40,8 @@ class CutOff:
                 continue
             ledger.weights.reached.discard(name)
             if total.held and name in ledger.weights.in_loss:
-                before = None if total.was_given else total.fingerprint
+                shard = local_values(own) if is_sharded(own := ledger.weights.trained.get(name)) else None
+                before = None if total.was_given else total.fingerprint if shard is None else fingerprint(shard)
                 self._sightings.setdefault(name, _Sighting(ledger.step, ledger.weights.in_loss[name], before))
         ledger.weights.in_loss.clear()
 

@@ -104,6 +104,8 @@ class GradientSums:
         self.model_is_split = False
         self.threw_away = False
         """Whether the optimiser was kept from finite gradients, as when a trainer skips a batch."""
+        self.patched: set[str] = set()
+        """The parameters whose gradient was not finite, and which the optimiser was given in numbers all the same."""
         self._hooks = ExitStack()
         self._over_ranks: dict[str, tuple[Tensor, Tensor, Tensor]] | None = None
         self._posted = self._optimiser_seen = False
@@ -225,6 +227,9 @@ class GradientSums:
         if not since_cleared:
             return
         if not all(all_finite(each.given, each.due) for each in since_cleared.values()):
+            given = [each.given for each in since_cleared.values()]
+            if all_finite(*given) and any(each.any() for each in given):
+                self.patched |= {name for name, each in since_cleared.items() if not all_finite(each.due)}
             for total in totals:
                 total.suspects = []  # Either the trainer skips this step, or its weights stop being finite.
             return
@@ -297,6 +302,7 @@ class GradientSums:
                     weights=weights,
                     terms=max(total.terms, 1) * ranks,
                     from_oracle=bool(total.suspects),
+                    is_matrix=len(total.shape) > 1,
                     norm=functools.partial(_norm, total.held),
                 )
         return sums

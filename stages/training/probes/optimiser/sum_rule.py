@@ -17,6 +17,8 @@ FLOOR = 0.01
 """Of the terms' RMS: an error that any element may have."""
 UNDERFLOW = 2.0**-14
 """Of the largest gradient of all: E4M3's least value under one scale for a whole bucket, with headroom for a sum."""
+MOST_LOST = 0.5
+"""Relative RMS error of a matrix's gradient that no rounding excuses. A vector's gradient may be all noise."""
 OUTLIERS = 0.02
 """Share of the elements that may differ where the oracle stands in for a wgrad, since ties round either way."""
 ROUND_FIGURE = 1e-4
@@ -34,6 +36,7 @@ class Sum:
     weights: Tensor
     terms: int
     from_oracle: bool
+    is_matrix: bool = False
     norm: Callable[[], float]
     """Of all that the optimiser is given for this parameter."""
 
@@ -74,7 +77,13 @@ def _under_one_factor(sums: Mapping[str, Sum], fp8: torch.dtype | None) -> dict[
         bound = roundings * each.magnitude + floor
         beyond = int(((given - due).abs() > bound).sum())
         shift = abs(float((given - due) @ due)) - 2 * float((bound * due).norm())
-        if beyond > OUTLIERS * len(due) * each.from_oracle or shift > (5 * GAIN if fp8 else GAIN) * float(due @ due):
+        size = max(float(due.norm()), float(each.magnitude.norm()) / math.sqrt(each.terms))
+        is_lost = bool(fp8 and each.is_matrix and size and (given - due).norm() > MOST_LOST * size)
+        if (
+            is_lost
+            or beyond > OUTLIERS * len(due) * each.from_oracle
+            or shift > (5 * GAIN if fp8 else GAIN) * float(due @ due)
+        ):
             wrong[name] = _describe(given, due, beyond, each.terms)
     return wrong
 

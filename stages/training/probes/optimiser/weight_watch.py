@@ -34,6 +34,7 @@ class WeightWatch:
         self._moved = False
         self._earlier: dict[str, tuple[int, Tensor, bool]] = {}
         self._wasted_steps: list[int] | None = []
+        self._patched: set[str] = set()
 
     def see_output(self, step: int, output: object) -> None:
         """After each training pass. This costs one small kernel, and the host waits for nothing."""
@@ -81,6 +82,10 @@ class WeightWatch:
                 cure = "" if total.held else "; give it to an optimiser, or freeze it with requires_grad_(False)"
                 text = f"gets gradients but is as it was at step {then}: {cause}{cure}"
                 self.ledger.note("masters", module or "model", key, text)
+        for name in sorted(self._patched & sums.patched):
+            text = "is not finite at two probes in a row, and the trainer steps on with other values in its place"
+            self.ledger.note(CHECK, name, "gradient", text)
+        self._patched = sums.patched
         if self._wasted_steps is not None:
             self._wasted_steps = [*self._wasted_steps, step] if sums.threw_away else None
             if self._wasted_steps and len(self._wasted_steps) > 1:

@@ -8,20 +8,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp8gate.kernels.backends import DelayedState
 from fp8gate.kernels.blocks import amax
 from fp8gate.stages.training.probes import delayed_scales
 from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source
-from fp8gate.stages.training.probes.gemm_check import Reading, operand
+from fp8gate.stages.training.probes.gemm_check import Reading, error_and_gain, operand
 from fp8gate.stages.training.probes.ledger import COARSE_ERROR
 from fp8gate.stages.training.probes.taps import declared_recipe
 from fp8gate.stages.training.probes.taps.declared_recipe import Declared
 from fp8gate.stages.training.probes.taps.linear_call import LinearCall, Scales
 from fp8gate.stages.training.probes.taps.tap import Step, Tap
 from fp8gate.stages.training.probes.taps.weight_checks import FIRST_ROWS, opened
-from fp8gate.stages.training.probes.tensors import Unprobed, by_token, is_plain
+from fp8gate.stages.training.probes.tensors import Unprobed, all_finite, by_token, is_plain, spread
+
+INPUT_SIDE = 32
+"""Rows, and as many columns, that are kept of each input for comparing a recomputed pass."""
 
 
 class LinearTap(Tap):
@@ -38,6 +42,8 @@ class LinearTap(Tap):
         self._declares = False
         self._states: dict[str, DelayedState] = {}
         self._first_passes: dict[float, Scales] = {}
+        self._inputs: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        """By shape, samples of the inputs in the forward passes."""
 
     def enter(self, call: ModuleCall) -> None:
         x = next((each for each in (*call.args, *call.kwargs.values()) if isinstance(each, Tensor)), None)
@@ -67,6 +73,7 @@ class LinearTap(Tap):
         if not self.step.in_backward():
             self.ledger.flops[self.name] += 2 * x.numel() * len(weight)
         if x.numel():
+            self._check_recomputed(by_token(x))
             checked.fprop(call, by_token(x), by_token(y), self._other_scales(x, scales))
         self.refused = was_refused
         if call.recording:
@@ -111,6 +118,19 @@ class LinearTap(Tap):
             return f"a {kind} that does not say which recipe it runs; give attach its recipe"
         rounds = reading.error < COARSE_ERROR and abs(reading.gain - 1) < reading.error / 2
         return None if self.by or call.ran_fp8 or rounds else f"a {kind} that computes more than a linear layer"
+
+    def _check_recomputed(self, x: Tensor) -> None:
+        """Each pass of a reentrant checkpoint is right by itself, even if the second has other random numbers."""
+        some = x[spread(len(x), 0, INPUT_SIDE), spread(x.shape[1], 0, INPUT_SIDE)].to(torch.float32, copy=True)
+        if not self.step.in_backward():
+            self._inputs[x.shape].append(some)
+        elif (first := self._inputs.get(x.shape)) and all_finite(some, *first):
+            error = min(error_and_gain(some, each)[0] for each in first)
+            if error > COARSE_ERROR:
+                text = (
+                    f"is, when recomputed, not that of the forward pass (error {error:.2g}), so its gradients are wrong"
+                )
+                self.ledger.note_unless_accepted("gradients", self.name, "input", text)
 
     def _delayed_state(self) -> Mapping[str, DelayedState]:
         return self.by.delayed_state(self.layer) if self.by else {}

@@ -202,3 +202,30 @@ def test_compiled_code_may_not_skip_a_cast(loop):
     use_fp8(layer := Skips(64, 32), "tensorwise")
     model = loop.mlp(down=torch.compile(layer, backend="aot_eager"))
     assert "its input is not cast to FP8" in loop.objections(model, steps=1)["compiled"]
+
+
+@pytest.mark.parametrize(("same_numbers", "checks"), [(True, []), (False, ["gradients"])])
+def test_a_recomputed_pass_must_be_the_first_one(loop, same_numbers, checks):
+    def recomputed(own, x):
+        return checkpoint(own.inner, x, use_reentrant=True, preserve_rng_state=same_numbers)
+
+    model = loop.mlp(last=Around(recomputed, nn.Sequential(nn.Dropout(0.2), OwnLinear(32, 32))))
+    assert list(loop.objections(model, steps=1, micro_batches=2)) == checks
+
+
+def test_fp8_in_a_hook_on_a_layers_output_is_not_the_layers(loop):
+    def hooked(own, x):
+        (y := own.inner(x)).register_hook(through_fp8)
+        return y
+
+    found = loop.objections(loop.mlp(last=Around(hooked, OwnLinear(32, 32))), steps=1)
+    assert "judged: last (FP8 in the backward pass" in found["unjudged"]
+
+
+def test_fp8_in_a_second_loss_is_not_taken_for_that_of_the_gradients(loop):
+    def second_loss(x):
+        (y := model(x)).sum().backward(retain_graph=True)
+        return y + (through_fp8(y) - y).detach()
+
+    model = loop.mlp()
+    assert "judged: loss (FP8 in" in loop.objections(model, steps=1, call=second_loss)["unjudged"]

@@ -39,6 +39,34 @@ def test_nor_are_wgrads_that_are_all_wrong_alike(loop):
     assert "wgrad" in loop.objections(model, steps=1)["layers"]
 
 
+class Exchanges(torch.optim.Adam):
+    """Its gradients pass through `exchange`, as one bucket."""
+
+    def __init__(self, model, exchange):
+        super().__init__(model.parameters())
+
+        def hook(*_):
+            gradients = [each.grad for each in model.parameters()]
+            nn.utils.vector_to_parameters(exchange(nn.utils.parameters_to_vector(gradients)), gradients)
+
+        self.register_step_pre_hook(hook)
+
+
+@pytest.mark.parametrize(("penalty", "checks"), [(0, []), (1e6, ["gradient_sums"])])
+def test_one_scale_for_a_bucket_may_not_wipe_out_a_matrix(loop, penalty, checks):
+    model = loop.mlp()
+    how = {"call": lambda x: model(x) + penalty * (model.down.bias - model.down.bias.detach())}
+    assert list(loop.objections(model, steps=1, optimiser=Exchanges(model, through_fp8), **how)) == checks
+
+
+@pytest.mark.parametrize(("steps", "checks"), [(10, []), (11, ["finite"])])
+def test_replacing_gradients_that_are_not_finite_is_no_cure_if_they_never_are(loop, steps, checks):
+    model = loop.mlp()
+    how = {"call": lambda x: model(x) + (0 * model.norm.weight).sqrt()}
+    optimiser = Exchanges(model, lambda bucket: bucket.nan_to_num(0.0, 0.0, 0.0))
+    assert list(loop.objections(model, steps=steps, optimiser=optimiser, **how)) == checks
+
+
 class OnCopies:
     """Adam on FP32 copies of the parameters, or on one flat copy."""
 

@@ -50,7 +50,7 @@ class MasterWatch:
                 self._check_precision(total, held)
                 if held.master is not self.ledger.weights.trained.get(name) and name in self.ledger.passed[SUMS]:
                     self._copies[name] = held
-                    self.ledger.weights.copied.add(name)
+                    self.ledger.weights.copied.update([name] * _is_whole_fp32(held, total))
             if (copy := self._copies.get(name)) and id(copy.master) in own:
                 self._check_copy(total, copy)
 
@@ -70,7 +70,7 @@ class MasterWatch:
 
     def _check_precision(self, total: Total, held: Held) -> None:
         master, gradient, step = local_values(held.master), held.gradient, self.ledger.step
-        if master is None or gradient is None or master.dtype != torch.float32 or master.shape != total.shape:
+        if master is None or gradient is None or not _is_whole_fp32(held, total):
             return
         earlier = self._runs.get(total.name)
         if earlier and step - earlier.step < STEPS_TO_LEAVE_GRID:
@@ -83,3 +83,8 @@ class MasterWatch:
                 self.ledger.note(CHECK, module or "model", key, harm)
         place = int(gradient.argmax())
         self._runs[total.name] = _Run(step, place, run_around(master, place), total.must_move())
+
+
+def _is_whole_fp32(held: Held, total: Total) -> bool:
+    master = local_values(held.master)
+    return master is not None and master.dtype == torch.float32 and master.shape == total.shape

@@ -51,7 +51,7 @@ class Weights:
         self.in_loss: dict[str, bool] = {}
         """Of the others, those on which the probed step's loss depends, and whether only under `no_grad`."""
         self.copied: set[str] = set()
-        """Those of which an optimiser updates a copy."""
+        """Those of which an optimiser updates a whole FP32 copy, which is then the master."""
         self._early: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
 
     def misgathered(

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8gate.stages.training.probes.fp8_values import LEAST_CODES, codes_in, run_around
 from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.optimiser.given import Held
 from fp8gate.stages.training.probes.optimiser.gradient_sums import CHECK as SUMS
 from fp8gate.stages.training.probes.optimiser.gradient_sums import GradientSums, Total
+from fp8gate.stages.training.probes.taps.fp8_values import LEAST_CODES, codes_in, run_around
 from fp8gate.stages.training.probes.tensors import all_finite, local_values
 
 CHECK = "masters"

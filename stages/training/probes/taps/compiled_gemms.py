@@ -19,11 +19,11 @@ from fp8gate.kernels.formats import FORMATS, format_named, format_of
 from fp8gate.kernels.gemm import promotion_interval
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.kernels.recipes import ROLES_OF, Recipe
-from fp8gate.stages.training.probes.fp8_values import RUN, codes_in, run_around
 from fp8gate.stages.training.probes.gemm_check import error_and_gain, operand, rows_of, sample
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.operators import OperatorCall
 from fp8gate.stages.training.probes.taps.declared_recipe import Declared, accumulation
+from fp8gate.stages.training.probes.taps.fp8_values import RUN, codes_in, run_around
 from fp8gate.stages.training.probes.taps.linear_call import MOST_COLUMNS
 from fp8gate.stages.training.probes.taps.weight_checks import opened
 from fp8gate.stages.training.probes.tensors import Unprobed, all_finite, is_plain, sampled, spread

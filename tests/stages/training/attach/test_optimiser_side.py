@@ -7,7 +7,7 @@ from torch import nn
 from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import RECIPES
 from fp8gate.stages.tools.faults.workloads import OwnLinear, through_fp8
-from fp8gate.stages.training.probes.fp8_values import codes_in, run_around
+from fp8gate.stages.training.probes.taps.fp8_values import codes_in, run_around
 
 
 def through(recipe, x):

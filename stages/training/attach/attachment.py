@@ -2,13 +2,11 @@
 
 import atexit
 import hashlib
-import json
 import os
-import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fp8gate.kernels.recipes import recipe_named
 from fp8gate.stages.training import environment
 from fp8gate.stages.training.attach import provenance
 from fp8gate.stages.training.attach.degrade import degrade
 from fp8gate.stages.training.attach.model_calls import Arguments, Entry, unwrapped
 from fp8gate.stages.training.attach.optimiser_steps import OptimiserSteps
+from fp8gate.stages.training.attach.reporting import Publisher, order_and_folder, record_from
 from fp8gate.stages.training.attach.step_clock import Clock
 from fp8gate.stages.training.blocks import ends_of
 from fp8gate.stages.training.probes.autograd_graph import backward_pass
@@ -33,8 +31,7 @@ from fp8gate.stages.training.probes.operators import is_being_recorded
 from fp8gate.stages.training.probes.optimiser.rank_exchange import rank_and_count
 from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
 from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
-from fp8gate.validation.arms import BASELINE
-from fp8gate.validation.attestation import OUTPUT_VARIABLE, Order, Record, read_order, write_record
+from fp8gate.validation.attestation import Order, Record
 from fp8gate.validation.findings import Finding, Report, Status
 from fp8gate.validation.stage_names import CONVERGENCE
 
@@ -69,27 +66,18 @@ def attach(
     models = [model] if isinstance(model, nn.Module) else list(model) if isinstance(model, Sequence) else []
     if not models or not all(isinstance(each, nn.Module) for each in models):
         raise TypeError(f"attach takes a torch module or a list of them, not {type(model).__name__}")
-    if not (isinstance(interval, int) and interval >= 1):
-        raise ValueError(f"interval must be a whole number of steps, at least 1; got {interval!r}")
-    folder = output or os.environ.get(OUTPUT_VARIABLE)
-    order = read_order(Path(folder)) if folder else None
-    if order is None:
-        fields = asdict(recipe_named(recipe)) if recipe not in (None, BASELINE) else None
-        excluded, accepted = ([each] if isinstance(each, str) else list(each) for each in (exclude, accept))
-        order = Order(
-            precision=recipe, recipe=fields, interval=interval, include=["*"], exclude=excluded, accept=accepted
-        )
+    order, folder = order_and_folder(recipe, exclude, interval, output, accept)
     named = [attention] if isinstance(attention, str) else list(attention)
     ends = [f"{plain_name(block)}.*" for block in ends_of(models, *order.blocks_in_bf16)]
     order = replace(order, attention=[*order.attention, *named], exclude=[*order.exclude, *ends])
-    return Attachment(models, order, Path(folder).absolute() if folder else None)
+    return Attachment(models, order, folder)
 
 
 class Attachment:
     """Its public part is `report`, `step` and `close`. As a context manager, it closes on leaving."""
 
     def __init__(self, models: Sequence[nn.Module], order: Order, output: Path | None) -> None:
-        self._order, self._output = order, output
+        self._order, self._publisher = order, Publisher(order, output, self._record)
         self._models = {f"chunk{i}" if len(models) > 1 else "": unwrapped(each) for i, each in enumerate(models)}
         self._steps = self._tokens = self._passes = self._most_passes = 0
         self._forward_seen = self._probed = self._awaited = self._closed = False
@@ -100,7 +88,6 @@ class Attachment:
         self._metrics: deque[dict[str, Any]] = deque(maxlen=PROBES_KEPT)
         self._first_batch: str | None = None
         self._config: dict[str, Any] = {}
-        self._printed: list[tuple[str, Status]] = []
         self._device = torch.device("cpu")
         self._entries = [Entry(each, self._before, self._after) for each in self._models.values()]
         self._identify()
@@ -259,37 +246,15 @@ class Attachment:
         return findings
 
     def _publish(self, *, final: bool) -> None:
-        findings = self._findings()
-        if self._order.steps is None:
-            self._print(findings, final=final)
-        if self._output:
-            try:
-                write_record(self._output, self._record(findings))
-            except OSError as error:
-                print(f"fp8gate: cannot write to {self._output}: {error.strerror}", file=sys.stderr)
-
-    def _print(self, findings: list[Finding], *, final: bool) -> None:
-        """Whenever a status changes, and at the end. Other ranks than the first tell only what does not pass."""
-        statuses = [(each.check, each.status) for each in findings]
-        if final or statuses != self._printed:
-            self._printed = statuses
-            for each in findings:
-                if not self._rank or each.status not in (Status.PASS, Status.WARN):
-                    where = f"fp8gate rank {self._rank}" if self._ranks > 1 else "fp8gate"
-                    print(f"{where}: {each.status.upper()} {each.subject}: {each.message}", file=sys.stderr)
+        self._publisher.publish(self._findings(), self._rank, self._ranks, final=final)
 
     def _record(self, findings: list[Finding]) -> Record:
-        ledger, order = self._ledger, self._order
-        foreign = provenance.foreign_code(order.sources) if order.steps else ["it ran outside a flow"]
-        config = self._config | {"parameters": self._parameters}
-        return Record(
+        return record_from(
+            self._ledger,
+            self._config | {"parameters": self._parameters},
             rank=self._rank,
             ranks=self._ranks,
-            tree=None if foreign else order.tree,
-            foreign=foreign,
             seed=self._seed,
-            config=config,
-            config_hash=hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest(),
             first_batch=self._first_batch,
             steps=self._steps,
             tokens=self._tokens,
@@ -298,10 +263,6 @@ class Attachment:
             hardware=environment.hardware(self._device),
             versions=environment.versions(environment.TRAINERS),
             variables=environment.variables(),
-            backends=sorted(ledger.backends),
-            emulated=ledger.emulated,
-            fp8_flops=ledger.fp8_flops,
-            flops=float(ledger.flops.total()),
             step_seconds=self._clock.median_seconds(),
             probe_seconds=self._probe_seconds,
             findings=findings,

@@ -11,7 +11,7 @@ from fp8gate.conf.decoder import Decoder
 from fp8gate.pipelines import cli
 from fp8gate.pipelines.cli.bench.records import table
 from fp8gate.stages.tools.capacity import measurements
-from fp8gate.stages.tools.capacity.job import Job
+from fp8gate.stages.tools.capacity.job import PlannedTraining
 from fp8gate.stages.tools.capacity.planning import GIB, project
 from fp8gate.stages.tools.capacity.projection import total
 
@@ -35,7 +35,7 @@ def main(calibration: Path, folder: Path) -> None:
             cli.main(
                 ["bench", "step", "--whole", "--rounds=3", "--no-mlflow", *(f"--{k}={v}" for k, v in flags.items())]
             )
-        job = Job(shape=Decoder(**shape), batch=batch, sequence=sequence)
+        job = PlannedTraining(shape=Decoder(**shape), batch=batch, sequence=sequence)
         for point in json.loads(file.read_text())["bench"]["points"]:
             projection = project(job, found, point["recipe"], point["backend"], point["mode"])
             row = [name, str(projection.block.point.contender)]

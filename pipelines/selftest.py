@@ -14,7 +14,7 @@ from fp8gate.pipelines.runtime.progress import Meter
 from fp8gate.pipelines.settings import load_config
 from fp8gate.pipelines.workers.local import Advance, Workers, default_count
 from fp8gate.stages.tools.faults.catalogue import FAULTS, Check, Fault
-from fp8gate.stages.tools.faults.trial import Trial, run_check, run_model_trial, run_trial
+from fp8gate.stages.tools.faults.trial import FaultTrial, run_check, run_model_trial, run_trial
 from fp8gate.stages.tools.faults.workloads import HEALTHY, OPTIMISERS, OWN_LAYERS, with_workload
 from fp8gate.stages.training.environment import choose_device
 from fp8gate.validation.errors import CannotJudge
@@ -106,7 +106,7 @@ def _run(cases: Sequence[Case], overrides: list[str], count: int) -> Report:
         meter.expect(len(cases))
         meter.begin(f"{len(cases)} trials")
 
-        def attempt(case: Case) -> Trial:
+        def attempt(case: Case) -> FaultTrial:
             own = f"recipes=[{case.recipe}]", f"flavour={case.flavour}", f"model={case.model}"
             config = load_config([*SHORT_RUN, *overrides, *own, f"train.accumulation={case.accumulation}"])
             config = with_workload(config, case.workload, case.optimiser)
@@ -120,7 +120,7 @@ def _run(cases: Sequence[Case], overrides: list[str], count: int) -> Report:
     return report
 
 
-def _trial(advance: Advance, config: Config, case: Case) -> Trial:
+def _trial(advance: Advance, config: Config, case: Case) -> FaultTrial:
     if case.check:
         trial = run_check(config, case.check, case.seed)
     else:
@@ -129,7 +129,7 @@ def _trial(advance: Advance, config: Config, case: Case) -> Trial:
     return trial
 
 
-def _judge(case: Case, trial: Trial) -> Finding:
+def _judge(case: Case, trial: FaultTrial) -> Finding:
     """Only a failed check catches a fault, but anything short of a pass is a false alarm."""
     alarm, attached = trial.alarm, trial.attach_alarm
     is_caught = [bool(each and case.fault and each.status is case.fault.caught_as) for each in (alarm, attached)]

@@ -35,7 +35,7 @@ ORDER = {
 
 `*` stands for the modules that lie directly in the folder.
 """
-MOST_MODULES = 16
+MOST_MODULES = 15
 
 
 def imported(source):

@@ -37,7 +37,7 @@ PRUNABLE = (
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeptItem:
     """A file, or a folder with all that it holds."""
 
     path: Path
@@ -67,7 +67,9 @@ def flow_log() -> Iterator[Path]:
             marker.unlink(missing_ok=True)
 
 
-def prune(home: Path, *, most_seconds: float | None, most_bytes: int | None, dry_run: bool) -> tuple[list[Entry], int]:
+def prune(
+    home: Path, *, most_seconds: float | None, most_bytes: int | None, dry_run: bool
+) -> tuple[list[KeptItem], int]:
     """Remove what is unused for longer, then the least recently used until the home fits. Also returns its size."""
     with _guard(home):
         if running := len(list(_running_since(home))):
@@ -132,15 +134,15 @@ def _remove(path: Path, home: Path) -> None:
         shutil.rmtree(path)
 
 
-def _measure(path: Path) -> Entry:
+def _measure(path: Path) -> KeptItem:
     """Links are not followed. Listing a folder counts as reading it, so only files tell when they were read."""
     own = path.lstat()
     if path.is_symlink() or not path.is_dir():
-        return Entry(path, own.st_size, max(own.st_mtime, own.st_atime))
+        return KeptItem(path, own.st_size, max(own.st_mtime, own.st_atime))
     files = []
     for parent, _, names in os.walk(path):
         for name in names:
             with suppress(FileNotFoundError):
                 files.append(Path(parent, name).lstat())
     used = max([own.st_mtime, *(max(file.st_mtime, file.st_atime) for file in files)])
-    return Entry(path, sum(file.st_size for file in files), used)
+    return KeptItem(path, sum(file.st_size for file in files), used)

@@ -23,7 +23,7 @@ STORED_INFINITY = sys.float_info.max
 
 
 @dataclass(frozen=True)
-class Target:
+class RecordedFor:
     """What a comparison is recorded for."""
 
     revision: git.Revision
@@ -51,7 +51,7 @@ def read_run(run_id: str, also: Collection[str]) -> Log:
         raise CannotJudge(f"{name}: {error}") from error
 
 
-def record(comparison: Comparison, report: Report, target: Target, plot: Path | None) -> str:
+def record(comparison: Comparison, report: Report, target: RecordedFor, plot: Path | None) -> str:
     """Returns the ID of the MLflow run."""
     steps = (comparison.step or 0) if comparison.axis == "step" else 0
     evidence = Evidence(

@@ -16,7 +16,7 @@ LISTED_CASES = 6
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CaseResult:
     check: str
     case: str
     status: Status = Status.PASS
@@ -26,20 +26,20 @@ class Outcome:
     replay: str = ""
 
 
-def of_agreement(check: str, case: str, agreement: Agreement, where: str) -> Outcome:
+def of_agreement(check: str, case: str, agreement: Agreement, where: str) -> CaseResult:
     excess = max(agreement.excess, abs(agreement.gain - 1) / agreement.gain_limit)
     if agreement.ok:
-        return Outcome(check, case, value=excess)
-    return Outcome(check, case, Status.FAIL, f"{where}: {agreement.describe()}", excess)
+        return CaseResult(check, case, value=excess)
+    return CaseResult(check, case, Status.FAIL, f"{where}: {agreement.describe()}", excess)
 
 
-def guarded(batches: Iterator[list[Outcome]], case: str, need: str) -> list[Outcome]:
+def guarded(batches: Iterator[list[CaseResult]], case: str, need: str) -> list[CaseResult]:
     """Run a case to its end or first failure. `need` is `core`, `extra` or `optional`.
 
     The code under test may decline a case, which for a core case is inconclusive. Any other exception is a
     crash, unless the case is optional. So is `sys.exit`, whatever its status.
     """
-    seen: list[Outcome] = []
+    seen: list[CaseResult] = []
     try:
         for outcomes in batches:
             seen += outcomes
@@ -49,17 +49,17 @@ def guarded(batches: Iterator[list[Outcome]], case: str, need: str) -> list[Outc
         raise
     except BaseException as error:
         if isinstance(error, NotImplementedError) or (need == "optional" and isinstance(error, Exception)):
-            seen.append(Outcome(COVERAGE, case, Status.INCONCLUSIVE if need == "core" else Status.WARN, str(error)))
+            seen.append(CaseResult(COVERAGE, case, Status.INCONCLUSIVE if need == "core" else Status.WARN, str(error)))
         else:
-            seen.append(Outcome(CRASH, case, Status.INCONCLUSIVE, explain(error)))
+            seen.append(CaseResult(CRASH, case, Status.INCONCLUSIVE, explain(error)))
     return seen
 
 
-def failure(outcomes: Iterable[Outcome]) -> Outcome | None:
+def failure(outcomes: Iterable[CaseResult]) -> CaseResult | None:
     return next((each for each in outcomes if each.status is Status.FAIL), None)
 
 
-def summarise(subject: str, claims: Mapping[str, str], outcomes: Sequence[Outcome]) -> list[Finding]:
+def summarise(subject: str, claims: Mapping[str, str], outcomes: Sequence[CaseResult]) -> list[Finding]:
     """One finding for each check in `claims`, which says what passing it means; then declined cases and crashes."""
     declined = [each for each in outcomes if each.check == COVERAGE]
     crashed = [each for each in outcomes if each.check == CRASH]
@@ -90,7 +90,7 @@ def as_report(findings: Sequence[Finding]) -> Report:
     return Report([each for each in findings if each.check != CRASH], errors)
 
 
-def _finding(subject: str, check: str, claim: str, outcomes: Sequence[Outcome]) -> Finding:
+def _finding(subject: str, check: str, claim: str, outcomes: Sequence[CaseResult]) -> Finding:
     cases = len({each.case for each in outcomes})
     worst = max(outcomes, key=lambda each: list(Status).index(each.status))
     if worst.status is Status.PASS:
@@ -108,5 +108,5 @@ def _finding(subject: str, check: str, claim: str, outcomes: Sequence[Outcome]) 
     return Finding(CONFORMANCE, check, subject, worst.status, message, worst.value, limit, details=details)
 
 
-def _listing(outcomes: Sequence[Outcome]) -> str:
+def _listing(outcomes: Sequence[CaseResult]) -> str:
     return some((outcome.case for outcome in outcomes), LISTED_CASES, "; ")

@@ -18,7 +18,7 @@ QUIET_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Option:
+class DesignOption:
     settings: list[str]
     seeds: int | None
     """That give good odds; None if no number does."""
@@ -55,9 +55,9 @@ def judge_designs(pairs: Sequence[Pair], forks: Sequence[Pair], config: Config) 
     return [_noise_end(subject, whole, estimates, config), _best(subject, priced, config)]
 
 
-def _priced(settings: list[str], seeds: int | None, hours_per_seed: float, config: Config) -> Option:
+def _priced(settings: list[str], seeds: int | None, hours_per_seed: float, config: Config) -> DesignOption:
     seeds = seeds and max(seeds, config.parity.planned_looks[0])
-    return Option(settings, seeds, (seeds or 0) * hours_per_seed)
+    return DesignOption(settings, seeds, (seeds or 0) * hours_per_seed)
 
 
 def _noise_end(subject: str, whole: parity.Estimate, forks: dict[int, parity.Estimate], config: Config) -> Finding:
@@ -71,7 +71,7 @@ def _noise_end(subject: str, whole: parity.Estimate, forks: dict[int, parity.Est
     return Finding(STAGE, "noise_end", subject, Status.PASS, message, quiet, details=details)
 
 
-def _best(subject: str, options: Sequence[Option], config: Config) -> Finding:
+def _best(subject: str, options: Sequence[DesignOption], config: Config) -> Finding:
     if not (able := sorted((each for each in options if each.seeds), key=lambda each: each.hours)):
         return Finding(STAGE, "design", subject, Status.WARN, "no design gives good odds at this margin")
     best, whole = able[0], options[0]

@@ -37,7 +37,7 @@ class Series:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class SeriesChoice:
     judged: Series
     others: list[Series]
     """Further losses that every run has, watched for stability."""
@@ -45,25 +45,25 @@ class Choice:
     """Why a held-out loss that the logs have is not the one judged."""
 
 
-def choose(logs: Sequence[Log], metric: str | None) -> Choice:
+def choose(logs: Sequence[Log], metric: str | None) -> SeriesChoice:
     """The named series; else the held-out loss, unless it is missing from a run or ends long before training does."""
     trainings = [log.training() for log in logs]
     training = gather(logs, trainings)
     if metric is not None:
         named = gather(logs, [log.curve(metric) for log in logs])
         assert named is not None
-        return Choice(named, [training] if training and training.whole != named.whole else [])
+        return SeriesChoice(named, [training] if training and training.whole != named.whole else [])
     held_outs = [log.held_out() for log in logs]
     held_out = gather(logs, held_outs)
     if held_out and not training:
-        return Choice(held_out, [])
+        return SeriesChoice(held_out, [])
     if held_out and training:
         if _reaches(held_out, training):
-            return Choice(held_out, [training])
-        return Choice(training, [held_out], f"{held_out.label} is not logged at a late step that all runs share")
+            return SeriesChoice(held_out, [training])
+        return SeriesChoice(training, [held_out], f"{held_out.label} is not logged at a late step that all runs share")
     lacking = next(log for log, curve in zip(logs, held_outs, strict=True) if curve is None)
     if training:
-        return Choice(training, [], f"{lacking.name} has no held-out loss" if any(held_outs) else None)
+        return SeriesChoice(training, [], f"{lacking.name} has no held-out loss" if any(held_outs) else None)
     other = next(log for log, curve in zip(logs, trainings, strict=True) if curve is None)
     if other is lacking:
         raise CannotJudge(f"{other.name}: no series stands out as the loss; {other.contents()}; name one with --metric")
@@ -76,7 +76,7 @@ def coverage(step: int, curves: Sequence[Curve]) -> float:
     return (step - first) / (last - first) if last > first else 1.0
 
 
-def refuse_repeats(logs: Sequence[Log], choice: Choice) -> None:
+def refuse_repeats(logs: Sequence[Log], choice: SeriesChoice) -> None:
     """A copy adds no evidence but shrinks the noise. It may be shorter, or rounded by another format."""
     watched = [series for series in (choice.judged, *choice.others) if len(series.steps)]
     units = [[resolution(curve.values) for curve in series.whole] for series in watched]

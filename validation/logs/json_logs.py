@@ -11,7 +11,7 @@ from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.logs import numbers
 from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import CUT_SHORT, MOST_SERIES, Recording
-from fp8gate.validation.logs.records import BLOCK_ROWS, Layout, Runs
+from fp8gate.validation.logs.records import BLOCK_ROWS, RowLayout, Runs
 
 MOST_NESTING = 32
 """Levels of objects in one record. Real logs have up to three."""
@@ -141,7 +141,7 @@ def _records_in(document: dict[str, Any]) -> Iterable[Any]:
 
 def _read_records(blocks: Iterable[Block], format: str, also: Collection[str], place: str) -> Runs:
     runs: Runs = {}
-    layouts: dict[tuple[str, ...], Layout] = {}
+    layouts: dict[tuple[str, ...], RowLayout] = {}
     strays: list[tuple[int, str]] = []
     for records, numbered in blocks:
         if set(map(type, records)) != {dict} or dict in set(map(type, chain.from_iterable(map(dict.values, records)))):
@@ -153,7 +153,7 @@ def _read_records(blocks: Iterable[Block], format: str, also: Collection[str], p
             if header not in layouts:
                 if len(layouts) >= MOST_SERIES:
                     raise CannotJudge(f"its records have more than the limit of {MOST_SERIES:,} sets of keys")
-                layouts[header] = Layout(header, runs, format, also, place=place, commas_group=True)
+                layouts[header] = RowLayout(header, runs, format, also, place=place, commas_group=True)
             rows = list(map(tuple, map(dict.values, alike)))
             places, done = numbered[done : done + len(rows)], done + len(rows)
             if not layouts[header].add_block(rows, places):

@@ -32,7 +32,7 @@ class Column:
     run: str = ""
 
 
-class Layout:
+class RowLayout:
     """What each position in a row means. `place` is the word for a row in messages."""
 
     def __init__(

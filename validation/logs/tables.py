@@ -11,7 +11,7 @@ from fp8gate.validation.logs import names, numbers
 from fp8gate.validation.logs.console.endings import is_crash
 from fp8gate.validation.logs.log import Note
 from fp8gate.validation.logs.recording import CUT_SHORT
-from fp8gate.validation.logs.records import BLOCK_ROWS, Layout, Runs
+from fp8gate.validation.logs.records import BLOCK_ROWS, RowLayout, Runs
 
 SPACES = " "
 DELIMITERS = ("\t", ";", ",", "|", SPACES)
@@ -74,7 +74,9 @@ def read(lines: Iterable[str], shape: Shape, also: Collection[str]) -> Runs:
 class _Table:
     def __init__(self, shape: Shape, also: Collection[str]) -> None:
         self.runs: Runs = {}
-        self.layout = Layout(shape.header, self.runs, "table", also, place="line", commas_group=shape.delimiter == ",")
+        self.layout = RowLayout(
+            shape.header, self.runs, "table", also, place="line", commas_group=shape.delimiter == ","
+        )
         self.last_width = 0
         self.left_out: list[tuple[int, str, str]] = []
         self.crash: Note | None = None

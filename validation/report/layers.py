@@ -21,7 +21,7 @@ LABELS, GUTTER, ROW, HEAD, FOOT = 250, 24, 14, 22, 56
 
 
 @dataclass(frozen=True, eq=False)
-class Readings:
+class LayerReadings:
     """By kind, the worst value `[layer, step]` over the arms and over each layer's GEMMs or operands."""
 
     layers: list[str]
@@ -30,7 +30,7 @@ class Readings:
     """Infinity stands for any value that is not finite, and `UNSEEN` for none."""
 
 
-def read_layers(arms: Sequence[Arm]) -> Readings | None:
+def read_layers(arms: Sequence[Arm]) -> LayerReadings | None:
     rows: dict[str, int] = {}
     found: dict[str, list[tuple[int, Curve]]] = defaultdict(list)
     for arm in arms:
@@ -45,7 +45,7 @@ def read_layers(arms: Sequence[Arm]) -> Readings | None:
         across = np.searchsorted(steps, np.concatenate([curve.steps for _, curve in curves]))
         values = np.concatenate([curve.values for _, curve in curves])
         np.maximum.at(grids[kind], (down, across), np.where(np.isfinite(values), values, np.inf))
-    return Readings(list(rows), steps, grids)
+    return LayerReadings(list(rows), steps, grids)
 
 
 def layer_errors(arms: Sequence[Arm]) -> dict[str, dict[str, float]]:
@@ -66,7 +66,7 @@ def layer_errors(arms: Sequence[Arm]) -> dict[str, dict[str, float]]:
     }
 
 
-def heat_maps(readings: Readings) -> Markup:
+def heat_maps(readings: LayerReadings) -> Markup:
     """The three kinds side by side. In a large model, a cell shows the worst of several layers and steps."""
     rows, columns = _groups(len(readings.layers), MOST_ROWS), _groups(len(readings.steps), MOST_COLUMNS)
     panel, bottom = (WIDE - LABELS) / len(DECADES), HEAD + ROW * len(rows)
@@ -109,7 +109,7 @@ def _groups(count: int, most: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _worst(readings: Readings, grid: Floats, rows: slice, columns: slice) -> tuple[float, str]:
+def _worst(readings: LayerReadings, grid: Floats, rows: slice, columns: slice) -> tuple[float, str]:
     block = grid[rows, columns]
     down, across = divmod(int(block.argmax()), block.shape[1])
     where = f"{readings.layers[rows.start + down]} at step {readings.steps[columns.start + across]}"

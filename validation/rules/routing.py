@@ -27,7 +27,7 @@ Pairs = Sequence[tuple[Arm, Arm]]
 
 
 @dataclass(frozen=True, order=True)
-class Reading:
+class RoutingValue:
     value: float
     where: str
 
@@ -62,7 +62,7 @@ def _routing(pairs: Pairs, subject: str) -> Finding:
         f"(limit {RATIO_WARNING:g} either way)"
     )
     changes = [
-        Reading(float(np.nan_to_num(value, nan=1.0)), _where(name, step, arm))
+        RoutingValue(float(np.nan_to_num(value, nan=1.0)), _where(name, step, arm))
         for arm, _ in pairs
         for name in _names(arm, CHANGED)
         for step, value in zip(arm.curves[name].steps, arm.curves[name].values, strict=True)
@@ -76,16 +76,16 @@ def _routing(pairs: Pairs, subject: str) -> Finding:
     return Finding(STABILITY, "routing", subject, status, message, changed.value, MOST_CHANGED, details=details)
 
 
-def _ratios(candidate: Arm, baseline: Arm, kind: str) -> Iterator[Reading]:
+def _ratios(candidate: Arm, baseline: Arm, kind: str) -> Iterator[RoutingValue]:
     """In each layer, at each evaluation after the untrained model's."""
     for name in _names(candidate, kind):
         own, other = candidate.curves[name], baseline.curves[name]
         for step, mine, theirs in zip(*np.intersect1d(own.steps, other.steps, return_indices=True), strict=True):
             if step:
-                yield Reading(_ratio(own.values[mine], other.values[theirs]), _where(name, step, candidate))
+                yield RoutingValue(_ratio(own.values[mine], other.values[theirs]), _where(name, step, candidate))
 
 
-def _training_ratios(candidate: Arm, baseline: Arm) -> Iterator[Reading]:
+def _training_ratios(candidate: Arm, baseline: Arm) -> Iterator[RoutingValue]:
     """Between the evaluations: the medians of each fifth of the run, in the least even layer."""
     own, other = candidate.curves.get(TRAIN_EVENNESS), baseline.curves.get(TRAIN_EVENNESS)
     if own is None or other is None:
@@ -93,7 +93,7 @@ def _training_ratios(candidate: Arm, baseline: Arm) -> Iterator[Reading]:
     steps, mine, theirs = np.intersect1d(own.steps, other.steps, return_indices=True)
     for part in np.array_split(np.arange(len(steps)), min(FIFTHS, len(steps))):
         ratio = _ratio(np.median(own.values[mine[part]]), np.median(other.values[theirs[part]]))
-        yield Reading(ratio, f"over steps {steps[part[0]]} to {steps[part[-1]]} of seed {candidate.request.seed}")
+        yield RoutingValue(ratio, f"over steps {steps[part[0]]} to {steps[part[-1]]} of seed {candidate.request.seed}")
 
 
 def _ratio(own: float, other: float) -> float:
@@ -103,7 +103,7 @@ def _ratio(own: float, other: float) -> float:
     return float(own / other) if np.isfinite(own) and other > 0 else 0.0
 
 
-def _distance(ratio: Reading) -> float:
+def _distance(ratio: RoutingValue) -> float:
     return max(ratio.value, 1 / ratio.value) if ratio.value > 0 else np.inf
 
 

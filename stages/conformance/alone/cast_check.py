@@ -10,7 +10,7 @@ from fp8gate.kernels.backends import Backend
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.stages.conformance import definition
 from fp8gate.stages.conformance.alone.cast_cases import EXPONENTS, CastCase
-from fp8gate.stages.conformance.case_results import Outcome
+from fp8gate.stages.conformance.case_results import CaseResult
 from fp8gate.stages.conformance.sample_tensors import Handed
 from fp8gate.validation.findings import Status
 
@@ -21,22 +21,22 @@ CLAIMS = {
 LOST_INFINITY = "an overflow upstream will not show in the loss, so watch amax for it"
 
 
-def run_cast(backend: Backend, case: CastCase) -> Iterator[list[Outcome]]:
+def run_cast(backend: Backend, case: CastCase) -> Iterator[list[CaseResult]]:
     """One outcome at a time, since wrong scales make wrong codes."""
     return ([outcome] for outcome in _outcomes(backend, case))
 
 
-def _outcomes(backend: Backend, case: CastCase) -> Iterator[Outcome]:
+def _outcomes(backend: Backend, case: CastCase) -> Iterator[CaseResult]:
     scale = None if case.scale is None else torch.full((1, 1), case.scale, device=backend.device)
     handed = Handed(case.x, case.layout, backend.device)
     result = backend.quantise(handed.tensor, case.role, scale)
     got = Quantised(result.data.view(torch.uint8).cpu().view(result.data.dtype), result.descale.cpu())
     expected = definition.cast(case.x, backend.recipe, case.role, case.scale)
 
-    def verdict(check: str, problem: str | None, status: Status = Status.FAIL) -> Outcome:
+    def verdict(check: str, problem: str | None, status: Status = Status.FAIL) -> CaseResult:
         if problem is None:
-            return Outcome(check, case.name)
-        return Outcome(check, case.name, status, f"Cast of {case.name}: {problem}")
+            return CaseResult(check, case.name)
+        return CaseResult(check, case.name, status, f"Cast of {case.name}: {problem}")
 
     yield verdict("inputs", None if handed.intact else "the tensor was written to")
     if _form(got) != _form(expected):

@@ -18,7 +18,7 @@ from fp8gate.kernels.backends.native import Native
 from fp8gate.kernels.grouped import Experts
 from fp8gate.kernels.routing import Routes, routes_of
 from fp8gate.stages.conformance.alone.layer_runner import own_random_state
-from fp8gate.stages.conformance.case_results import Outcome, guarded, summarise
+from fp8gate.stages.conformance.case_results import CaseResult, guarded, summarise
 from fp8gate.stages.conformance.sample_tensors import stream
 from fp8gate.validation.findings import Finding, Status
 
@@ -57,7 +57,7 @@ def check_fused(backend: Backend, *, experts: bool, seed: int = 0) -> list[Findi
         return []
     check, cases = ("fused-experts", MIXTURES) if experts else ("fused-mlp", MLPS)
     fuses: Callable[..., bool] = expert_mlp.fuses if experts else swiglu.fuses
-    outcomes: list[Outcome] = []
+    outcomes: list[CaseResult] = []
     with own_random_state(backend.device):
         if not fuses(*_layers(backend, _masters(cases[0], backend.device, seed))):
             return []
@@ -80,7 +80,7 @@ def _layers(backend: Backend, masters: Sequence[Any]) -> nn.ModuleList:
     return nn.ModuleList((backend.experts if isinstance(own, Experts) else backend.linear)(own) for own in masters)
 
 
-def _run(backend: Backend, case: Case, check: str, seed: int) -> Iterator[list[Outcome]]:
+def _run(backend: Backend, case: Case, check: str, seed: int) -> Iterator[list[CaseResult]]:
     device, random = backend.device, stream(seed, str(case))
     masters = _masters(case, device, seed)
     fused, watched = _layers(backend, masters), _layers(backend, masters)
@@ -103,8 +103,8 @@ def _run(backend: Backend, case: Case, check: str, seed: int) -> Iterator[list[O
         if math.isfinite(magnitude):
             wrong = _inexact(inputs, routes, dy, expected, between, gradients)
             problems += [f"the {name} is beyond its rounding" for name in wrong]
-        failures = [Outcome(check, str(case), Status.FAIL, f"{case}, step {step}: {text}") for text in problems]
-        yield failures[:1] or [Outcome(check, str(case))]
+        failures = [CaseResult(check, str(case), Status.FAIL, f"{case}, step {step}: {text}") for text in problems]
+        yield failures[:1] or [CaseResult(check, str(case))]
 
 
 def _step(

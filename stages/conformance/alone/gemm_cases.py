@@ -37,7 +37,7 @@ class GemmCase:
 
 
 @dataclass(frozen=True)
-class Plan:
+class GemmSpec:
     name: str
     shape: tuple[int, int, int]
     """M, N, K."""
@@ -55,44 +55,44 @@ class Plan:
         return plain and self.shape[2] <= LONG_K and not any(length % TILE for length in self.shape)
 
 
-def product_plans(subject: Subject) -> Iterator[Plan]:
+def product_plans(subject: Subject) -> Iterator[GemmSpec]:
     cube = (TILE, TILE, TILE)
     for gemm in GEMMS:
-        yield Plan("varied magnitudes", (256, 256, 256), gemm=gemm)
-        yield Plan("heavy tails", (128, 384, 640), "heavy", gemm)
-        yield Plan("every pair of codes", (256, 256, 256), "codes", gemm)
-        yield Plan("subnormals", cube, "subnormal", gemm)
-        yield Plan("zero blocks", (256, 256, 384), "sparse", gemm)
+        yield GemmSpec("varied magnitudes", (256, 256, 256), gemm=gemm)
+        yield GemmSpec("heavy tails", (128, 384, 640), "heavy", gemm)
+        yield GemmSpec("every pair of codes", (256, 256, 256), "codes", gemm)
+        yield GemmSpec("subnormals", cube, "subnormal", gemm)
+        yield GemmSpec("zero blocks", (256, 256, 384), "sparse", gemm)
         # A sum that is never promoted loses several percent of positive data by right, which is slow to confirm.
         declared = subject.accumulations[gemm]
         narrow = declared.model != "fp32" and declared.promote_every is None
-        yield Plan("long K", (128, 128, LONG_K), "normal" if narrow else "positive", gemm)
-        yield Plan("ragged", (133, 171, 333), gemm=gemm)
-    yield Plan("all zeros", cube, "zero")
+        yield GemmSpec("long K", (128, 128, LONG_K), "normal" if narrow else "positive", gemm)
+        yield GemmSpec("ragged", (133, 171, 333), gemm=gemm)
+    yield GemmSpec("all zeros", cube, "zero")
     for exponents in ((-95, 30), (30, -95), (85, -30), (-30, 85), (-40, -40), (40, 40)):
-        yield Plan(f"descales moved by 2^{exponents[0]} and 2^{exponents[1]}", (128, 256, 256), exponents=exponents)
+        yield GemmSpec(f"descales moved by 2^{exponents[0]} and 2^{exponents[1]}", (128, 256, 256), exponents=exponents)
     # On a GPU, more tiles than it has multiprocessors: a persistent kernel must come back for more.
     on_cpu = subject.device.type == "cpu"
-    yield Plan("many tiles", (1152, 640, 384) if on_cpu else (4224, 2304, 1152))
+    yield GemmSpec("many tiles", (1152, 640, 384) if on_cpu else (4224, 2304, 1152))
     for shape in ((1, 1, 1), (1, 256, 256), (256, 1, 128), (77, 128, 256), (128, 200, 256), (96, 160, 224)):
-        yield Plan("ragged", shape)
+        yield GemmSpec("ragged", shape)
     for k in (16, 129, 272, 1000):
-        yield Plan("ragged K", (128, 128, k))
+        yield GemmSpec("ragged K", (128, 128, k))
     for layout in LAYOUTS[1:]:
-        yield Plan(layout, (256, 384, 256), layout=layout)
+        yield GemmSpec(layout, (256, 384, 256), layout=layout)
     for shape in ((128, 128, 144), (45, 150, 300)):
-        yield Plan("ragged and padded", shape, layout="padded")
-    yield Plan("very long K", (128, 128, 32768), "normal")
+        yield GemmSpec("ragged and padded", shape, layout="padded")
+    yield GemmSpec("very long K", (128, 128, 32768), "normal")
 
 
-def behaviour_plans(subject: Subject) -> Iterator[Plan]:
+def behaviour_plans(subject: Subject) -> Iterator[GemmSpec]:
     """Cases that mean something only once ordinary products are right."""
     on_cpu = subject.device.type == "cpu"
-    yield Plan("non-finite codes", (128, 128, 256), "non-finite", check="non-finite")
-    yield Plan("repeated calls", (256, 256, 256) if on_cpu else (2048, 2048, 1024), check="repeats", calls=CALLS)
+    yield GemmSpec("non-finite codes", (128, 128, 256), "non-finite", check="non-finite")
+    yield GemmSpec("repeated calls", (256, 256, 256) if on_cpu else (2048, 2048, 1024), check="repeats", calls=CALLS)
 
 
-def gemm_cases(subject: Subject, seed: int, plans: Iterable[Plan]) -> Iterator[GemmCase]:
+def gemm_cases(subject: Subject, seed: int, plans: Iterable[GemmSpec]) -> Iterator[GemmCase]:
     for plan in plans:
         m, n, k = (round_up(length, subject.multiple) for length in plan.shape)
         name = f"{plan.name}, {plan.gemm} {m}x{n}x{k}"

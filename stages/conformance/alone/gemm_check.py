@@ -14,7 +14,7 @@ from fp8gate.kernels.quantise import Quantised
 from fp8gate.stages.conformance.alone.gemm_cases import GemmCase
 from fp8gate.stages.conformance.alone.layer_check import malformed
 from fp8gate.stages.conformance.alone.subjects import GemmSubject
-from fp8gate.stages.conformance.case_results import Outcome, of_agreement
+from fp8gate.stages.conformance.case_results import CaseResult, of_agreement
 from fp8gate.stages.conformance.sample_tensors import Handed, round_up
 from fp8gate.validation.findings import Status
 
@@ -28,7 +28,7 @@ CLAIMS = {
 }
 
 
-def run_gemm(subject: GemmSubject, case: GemmCase) -> Iterator[list[Outcome]]:
+def run_gemm(subject: GemmSubject, case: GemmCase) -> Iterator[list[CaseResult]]:
     """The outcomes of each call. Calls alternate between two inputs in the same memory, so a stale result shows."""
     variants = [(case.a, case.b), (_rolled(case.a), _rolled(case.b))][: case.calls]
     handed = [Handed(each, case.layout, subject.device) for each in _arguments(case.a, case.b)]
@@ -43,16 +43,16 @@ def run_gemm(subject: GemmSubject, case: GemmCase) -> Iterator[list[Outcome]]:
         where = f'In "{case.name}"' + (f", call {call + 1} of {case.calls}" if case.calls > 1 else "")
         names = ("a", "a_descale", "b", "b_descale")
         if overwritten := [name for name, each in zip(names, handed, strict=True) if not each.intact]:
-            yield [Outcome("inputs", case.name, Status.FAIL, f"{where}: wrote to {' and '.join(overwritten)}")]
+            yield [CaseResult("inputs", case.name, Status.FAIL, f"{where}: wrote to {' and '.join(overwritten)}")]
         elif problem := malformed(result, case.shape[:2]):
-            yield [Outcome(case.check, case.name, Status.FAIL, f"{where}: {problem}")]
+            yield [CaseResult(case.check, case.name, Status.FAIL, f"{where}: {problem}")]
         elif variant not in conforming or not torch.equal(result, conforming[variant]):
             agreement = measure(result, *on_device[variant], subject.accumulations[case.gemm])
             conforming[variant] = result.clone()
-            yield [Outcome("inputs", case.name), of_agreement(case.check, case.name, agreement, where)]
+            yield [CaseResult("inputs", case.name), of_agreement(case.check, case.name, agreement, where)]
 
 
-def describe_gemm(subject: GemmSubject, seed: int, into: dict[str, Any]) -> Iterator[list[Outcome]]:
+def describe_gemm(subject: GemmSubject, seed: int, into: dict[str, Any]) -> Iterator[list[CaseResult]]:
     """Put how the function accumulates `into` a report. This judges nothing: bounds follow what is declared."""
     recipe = subject.recipe
 

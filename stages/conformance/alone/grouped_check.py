@@ -19,7 +19,7 @@ from fp8gate.stages.conformance.alone.layer_check import judge_passes
 from fp8gate.stages.conformance.alone.layer_runner import Pass, activation_dtype, own_random_state
 from fp8gate.stages.conformance.alone.layer_script import LayerCase, Step, settled
 from fp8gate.stages.conformance.alone.subjects import layer_of_backend
-from fp8gate.stages.conformance.case_results import Outcome, guarded, summarise
+from fp8gate.stages.conformance.case_results import CaseResult, guarded, summarise
 from fp8gate.stages.conformance.sample_tensors import Handed, draw, in_bf16, round_up, stream
 from fp8gate.validation.findings import Finding
 
@@ -63,19 +63,19 @@ def scripts(seed: int) -> Iterator[Script]:
 
 
 def check_grouped(backend: Backend, *, seed: int = 0) -> list[Finding]:
-    outcomes: list[Outcome] = []
+    outcomes: list[CaseResult] = []
     with own_random_state(backend.device):
         for script in scripts(seed):
             outcomes += guarded(_run(backend, script, seed), script.name, "core")
     return summarise(backend.recipe.name, CLAIMS, outcomes) + check_fused(backend, experts=True, seed=seed)
 
 
-def _run(backend: Backend, script: Script, seed: int) -> Iterator[list[Outcome]]:
+def _run(backend: Backend, script: Script, seed: int) -> Iterator[list[CaseResult]]:
     subject = layer_of_backend(backend)
     cases = [_case(backend, script, expert, seed) for expert in range(len(script.sizes[0]))]
     copies = itertools.tee(_drive(backend, cases), len(cases))
 
-    def of_expert(expert: int) -> Iterator[list[Outcome]]:
+    def of_expert(expert: int) -> Iterator[list[CaseResult]]:
         return judge_passes(subject, cases[expert], (passes[expert] for passes in copies[expert]))
 
     for by_expert in zip(*map(of_expert, range(len(cases))), strict=True):

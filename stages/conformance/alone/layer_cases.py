@@ -32,7 +32,7 @@ QUICK_EXPIRY, THOROUGH_EXPIRY = 64, 2048
 
 
 @dataclass(frozen=True)
-class Plan:
+class LayerSpec:
     """One step on random data."""
 
     name: str
@@ -45,32 +45,32 @@ class Plan:
     action: str = "train"
 
 
-def plans(subject: LayerSubject, thorough: bool) -> Iterator[Plan]:
+def plans(subject: LayerSubject, thorough: bool) -> Iterator[LayerSpec]:
     cube, few = (TILE, TILE, TILE), TILE if thorough else 32
-    yield Plan("varied magnitudes", (256, 256, 256))
-    yield Plan("heavy tails", (128, 384, 256), "heavy")
-    yield Plan("zero blocks", (256, 256, 256) if thorough else cube, "sparse")
-    yield Plan("gradients near 1e-9", cube, exponents=(0, -4, -30))
-    yield Plan("everything near 1e-14", cube, "normal", (-48, -48, -48))
+    yield LayerSpec("varied magnitudes", (256, 256, 256))
+    yield LayerSpec("heavy tails", (128, 384, 256), "heavy")
+    yield LayerSpec("zero blocks", (256, 256, 256) if thorough else cube, "sparse")
+    yield LayerSpec("gradients near 1e-9", cube, exponents=(0, -4, -30))
+    yield LayerSpec("everything near 1e-14", cube, "normal", (-48, -48, -48))
     for index, role in enumerate(ROLES):
         for size, exponent, others in (("tiny", -105, 16), ("huge", 90, -8)):
             x, weight, dy = (exponent if each == index else others for each in range(3))
-            yield Plan(f"{size} {role}", cube, "normal", (x, weight, dy))
+            yield LayerSpec(f"{size} {role}", cube, "normal", (x, weight, dy))
     for gemm, shape in {"fprop": (few, LONG_K, few), "dgrad": (few, few, LONG_K), "wgrad": (LONG_K, few, few)}.items():
         # On positive data a sum that is never promoted loses several percent by right, which would hide other faults.
         declared = subject.accumulations[gemm]
         narrow = declared.model != "fp32" and declared.promote_every is None
-        yield Plan(f"long K in {gemm}", shape, "normal" if narrow else "positive")
-    yield Plan("ragged", (133, 171, 77))
-    yield Plan("ragged and padded", (45, 300, 150), layout="padded")
-    yield Plan("transposed", (128, 256, 128), layout="transposed")
-    yield Plan("a batch axis", (128, 128, 256), action="batched")
+        yield LayerSpec(f"long K in {gemm}", shape, "normal" if narrow else "positive")
+    yield LayerSpec("ragged", (133, 171, 77))
+    yield LayerSpec("ragged and padded", (45, 300, 150), layout="padded")
+    yield LayerSpec("transposed", (128, 256, 128), layout="transposed")
+    yield LayerSpec("a batch axis", (128, 128, 256), action="batched")
     if thorough:
-        yield Plan("many tiles", (1152, 640, 384))
-        yield Plan("multiples of 32", (96, 160, 224))
-        yield Plan("multiples of 16", (144, 48, 272))
-        yield Plan("one token", (1, 128, 128))
-        yield Plan("strided", cube, layout="strided")
+        yield LayerSpec("many tiles", (1152, 640, 384))
+        yield LayerSpec("multiples of 32", (96, 160, 224))
+        yield LayerSpec("multiples of 16", (144, 48, 272))
+        yield LayerSpec("one token", (1, 128, 128))
+        yield LayerSpec("strided", cube, layout="strided")
 
 
 def gemm_cases(subject: LayerSubject, seed: int, thorough: bool) -> Iterator[LayerCase]:

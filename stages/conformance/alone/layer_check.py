@@ -16,7 +16,7 @@ from fp8gate.stages.conformance.alone.cast_check import LOST_INFINITY
 from fp8gate.stages.conformance.alone.layer_runner import Pass, drive
 from fp8gate.stages.conformance.alone.layer_script import ACTIONS, History, LayerCase, Scales, Step
 from fp8gate.stages.conformance.alone.subjects import LayerSubject, Subject
-from fp8gate.stages.conformance.case_results import Outcome, failure, of_agreement
+from fp8gate.stages.conformance.case_results import CaseResult, failure, of_agreement
 from fp8gate.stages.training.probes.taps.linear_call import wrong_bias_gradient
 from fp8gate.validation.findings import Status
 
@@ -39,14 +39,14 @@ OPERANDS = {
 """Each GEMM's two roles, and whether its K runs down that tensor's rows."""
 
 
-def run_layer(subject: LayerSubject, case: LayerCase) -> Iterator[list[Outcome]]:
+def run_layer(subject: LayerSubject, case: LayerCase) -> Iterator[list[CaseResult]]:
     """The outcomes of each step."""
     return judge_passes(subject, case, drive(subject, case))
 
 
-def judge_passes(subject: LayerSubject, case: LayerCase, passes: Iterable[Pass]) -> Iterator[list[Outcome]]:
+def judge_passes(subject: LayerSubject, case: LayerCase, passes: Iterable[Pass]) -> Iterator[list[CaseResult]]:
     history = History(subject.recipe)
-    judged: dict[tuple[Step, Scales], tuple[Pass, list[Outcome]]] = {}
+    judged: dict[tuple[Step, Scales], tuple[Pass, list[CaseResult]]] = {}
     for run in passes:
         where, choices, outcomes = _where(case, run), history.choices(), []
         earlier = judged.get((run.step, choices[0]))
@@ -67,12 +67,12 @@ def judge_passes(subject: LayerSubject, case: LayerCase, passes: Iterable[Pass])
             return
         if run.overwritten:
             message = f"The layer wrote to its {' and '.join(run.overwritten)} {where}"
-            yield [Outcome("inputs", case.name, Status.FAIL, message), *outcomes]
+            yield [CaseResult("inputs", case.name, Status.FAIL, message), *outcomes]
         else:
-            yield [Outcome("inputs", case.name), *outcomes]
+            yield [CaseResult("inputs", case.name), *outcomes]
 
 
-def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: str) -> list[Outcome]:
+def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: str) -> list[CaseResult]:
     tensors, outcomes = dict(zip(ROLES, run.step.tensors, strict=True)), []
     finite = all(amax(each).isfinite() for each in tensors.values())
     casts: dict[tuple[str, bool], Quantised] = {}
@@ -92,28 +92,30 @@ def _judge(subject: Subject, case: LayerCase, run: Pass, scales: Scales, where: 
         check, title = case.check or gemm, f"{gemm} {where}"
         a, b = (tensors[role].T if by_rows else tensors[role] for role, by_rows in OPERANDS[gemm])
         if problem := malformed(result, (len(a), len(b))):
-            outcomes.append(Outcome(check, case.name, Status.FAIL, f"{title}: {problem}"))
+            outcomes.append(CaseResult(check, case.name, Status.FAIL, f"{title}: {problem}"))
         elif not (a.numel() and b.numel()):
-            stale = Outcome(check, case.name, Status.FAIL, f"{title}: not zero, though there was nothing to sum")
-            outcomes.append(stale if result.count_nonzero() else Outcome(check, case.name))
+            stale = CaseResult(check, case.name, Status.FAIL, f"{title}: not zero, though there was nothing to sum")
+            outcomes.append(stale if result.count_nonzero() else CaseResult(check, case.name))
         elif run.step.action == "extreme":
             # Hardware may flush such values to zero, so no more is asked than that nothing is made up.
             sound = (result.detach().cpu().double().abs() <= 2 * a.double().abs() @ b.double().abs().T + LEAST).all()
-            wrong = Outcome(check, case.name, Status.FAIL, f"{title}: not finite, or too large; cap the scale")
-            outcomes.append(Outcome(check, case.name) if sound else wrong)
+            wrong = CaseResult(check, case.name, Status.FAIL, f"{title}: not finite, or too large; cap the scale")
+            outcomes.append(CaseResult(check, case.name) if sound else wrong)
         elif run.step.action == "biased" and gemm == "fprop":
             left, right = (operand(gemm, *each) for each in OPERANDS[gemm])
-            outcomes.append(_judge_bias(subject, run, left, right, Outcome(check, case.name), where))
+            outcomes.append(_judge_bias(subject, run, left, right, CaseResult(check, case.name), where))
         elif finite:
             left, right = (operand(gemm, *each) for each in OPERANDS[gemm])
             agreement = measure(result, left, right, subject.accumulations[gemm])
             outcomes.append(of_agreement(check, case.name, agreement, title))
         else:
-            outcomes.append(_judge_non_finite(result.cpu(), a, b, Outcome(check, case.name), title))
+            outcomes.append(_judge_non_finite(result.cpu(), a, b, CaseResult(check, case.name), title))
     return outcomes
 
 
-def _judge_bias(subject: Subject, run: Pass, x: Quantised, weight: Quantised, passed: Outcome, where: str) -> Outcome:
+def _judge_bias(
+    subject: Subject, run: Pass, x: Quantised, weight: Quantised, passed: CaseResult, where: str
+) -> CaseResult:
     y, bias, sums = run.results["fprop"].cpu().double(), run.step.bias, subject.accumulations["fprop"]
     gradient = run.layer.get_parameter("bias").grad
     # The bias and the sum are each rounded once more.
@@ -135,7 +137,7 @@ def _judge_bias(subject: Subject, run: Pass, x: Quantised, weight: Quantised, pa
     return replace(passed, status=Status.FAIL, message=f"The bias {where} {problems[0]}") if all(problems) else passed
 
 
-def _judge_non_finite(result: Tensor, a: Tensor, b: Tensor, passed: Outcome, title: str) -> Outcome:
+def _judge_non_finite(result: Tensor, a: Tensor, b: Tensor, passed: CaseResult, title: str) -> CaseResult:
     """Libraries differ in what else a non-finite value spoils, but it must reach every sum that it is part of."""
     for spoils, status, text in (
         (Tensor.isnan, Status.FAIL, "a NaN was hidden, so a broken run would look healthy"),
@@ -148,14 +150,14 @@ def _judge_non_finite(result: Tensor, a: Tensor, b: Tensor, passed: Outcome, tit
 
 def _judge_history(
     subject: LayerSubject, case: LayerCase, run: Pass, history: History, where: str
-) -> Iterator[Outcome]:
+) -> Iterator[CaseResult]:
     """A history that can be seen must hold each amax once. Libraries differ on zeros and on the oldest slot."""
     for role, state in subject.delayed_state(run.layer).items():
         kept = [each for each in state.history.tolist() if each]
         seen = [each for each in history.amaxes[ROLES.index(role)] if each]
         if kept != seen and not (len(seen) == subject.recipe.history and kept == seen[1:]):
             message = f"The {role} history {where} holds {_amaxes(kept)}, not {_amaxes(seen)}"
-            yield Outcome("life", case.name, Status.FAIL, message)
+            yield CaseResult("life", case.name, Status.FAIL, message)
 
 
 def _amaxes(history: list[float]) -> str:

@@ -31,7 +31,7 @@ EVIDENCE_SCHEMA = 1
 
 
 @dataclass(frozen=True)
-class Evidence:
+class SavedCase:
     declared: Subject
     case: Case
 
@@ -57,7 +57,7 @@ def save(folder: Path, subject: Subject, case: Case) -> str:
     return shlex.join(["fp8gate", "replay", str(path), subject.target])
 
 
-def load(path: Path) -> Evidence:
+def load(path: Path) -> SavedCase:
     if not path.is_file():
         raise CannotJudge(f"{path} is not a file")
     try:
@@ -72,7 +72,7 @@ def load(path: Path) -> Evidence:
             device=torch.device(header["device"]),
             accumulations={gemm: Accumulation(**header["accumulations"][gemm]) for gemm in GEMMS},
         )
-        return Evidence(declared, _restore(header["kind"], header["case"], tensors, declared.recipe))
+        return SavedCase(declared, _restore(header["kind"], header["case"], tensors, declared.recipe))
     except CannotJudge:
         raise
     except Exception as error:  # NumPy, zipfile, zlib and json each have errors of their own for a damaged file.

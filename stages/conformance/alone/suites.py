@@ -20,7 +20,7 @@ from fp8gate.stages.conformance.alone.layer_script import LayerCase, Step, settl
 from fp8gate.stages.conformance.alone.saved_cases import save
 from fp8gate.stages.conformance.alone.shrinking import Case, shrink
 from fp8gate.stages.conformance.alone.subjects import GemmSubject, LayerSubject, Subject, layer_of_backend
-from fp8gate.stages.conformance.case_results import Outcome, as_report, failure, guarded, summarise
+from fp8gate.stages.conformance.case_results import CaseResult, as_report, failure, guarded, summarise
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status
 
@@ -103,8 +103,8 @@ def save_layer(
     return save(folder, subject, case)
 
 
-def _layer_outcomes(subject: LayerSubject, seed: int, evidence: Path | None, *, thorough: bool) -> list[Outcome]:
-    def run(cases: Iterable[LayerCase]) -> list[Outcome]:
+def _layer_outcomes(subject: LayerSubject, seed: int, evidence: Path | None, *, thorough: bool) -> list[CaseResult]:
+    def run(cases: Iterable[LayerCase]) -> list[CaseResult]:
         return _run_all((settled(case, subject.recipe) for case in cases), subject, None, evidence)
 
     outcomes = run(layer_cases.gemm_cases(subject, seed, thorough))
@@ -115,8 +115,10 @@ def _layer_outcomes(subject: LayerSubject, seed: int, evidence: Path | None, *, 
     return outcomes + run(layer_cases.life_cases(subject, seed, thorough, any_shape))
 
 
-def _run_all(cases: Iterable[Case], subject: Subject, backend: Backend | None, evidence: Path | None) -> list[Outcome]:
-    outcomes: list[Outcome] = []
+def _run_all(
+    cases: Iterable[Case], subject: Subject, backend: Backend | None, evidence: Path | None
+) -> list[CaseResult]:
+    outcomes: list[CaseResult] = []
     failed: set[str] = set()
     for case in cases:
         for outcome in _run(case, subject, backend):
@@ -133,7 +135,7 @@ def _run_all(cases: Iterable[Case], subject: Subject, backend: Backend | None, e
     return outcomes
 
 
-def _run(case: Case, subject: Subject, backend: Backend | None) -> list[Outcome]:
+def _run(case: Case, subject: Subject, backend: Backend | None) -> list[CaseResult]:
     if isinstance(case, CastCase) and backend is not None:
         return guarded(cast_check.run_cast(backend, case), case.name, "core")
     if isinstance(case, GemmCase) and isinstance(subject, GemmSubject):

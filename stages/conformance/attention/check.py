@@ -11,7 +11,7 @@ from fp8gate.kernels.attention.bounds import FP8_ERROR, RESULTS, Agreement, Prob
 from fp8gate.stages.conformance.alone.layer_runner import activation_dtype, own_random_state
 from fp8gate.stages.conformance.alone.subjects import Subject
 from fp8gate.stages.conformance.attention.cases import ORDINARY, Case, cases, with_nan
-from fp8gate.stages.conformance.case_results import Outcome, as_report, failure, guarded, summarise
+from fp8gate.stages.conformance.case_results import CaseResult, as_report, failure, guarded, summarise
 from fp8gate.validation.findings import Report, Status
 
 CLAIMS = {
@@ -60,8 +60,8 @@ def check_attention(
     return as_report(summarise(subject.recipe.name, claims, outcomes))
 
 
-def _until_a_failure(function: Attention, subject: Subject, given: list[Case], *, backward: bool) -> list[Outcome]:
-    outcomes: list[Outcome] = []
+def _until_a_failure(function: Attention, subject: Subject, given: list[Case], *, backward: bool) -> list[CaseResult]:
+    outcomes: list[CaseResult] = []
     for case in given:
         case = case if backward else replace(case, problem=replace(case.problem, do=None))
         outcomes += guarded(_run(function, subject, case), case.name, case.need)
@@ -70,49 +70,51 @@ def _until_a_failure(function: Attention, subject: Subject, given: list[Case], *
     return outcomes + guarded(_run_nan(function, subject), "a NaN in a query", "extra")
 
 
-def _run(function: Attention, subject: Subject, case: Case) -> Iterator[list[Outcome]]:
+def _run(function: Attention, subject: Subject, case: Case) -> Iterator[list[CaseResult]]:
     problem = case.problem
     for _ in range(1 + PRIMING_CALLS * bool(subject.recipe.history)):
         results, intact = _call(function, subject, problem)
     shapes = dict(zip(RESULTS, (each.shape for each in (problem.q, problem.q, problem.k, problem.v)), strict=True))
     where = f'in "{case.name}" (queries {list(problem.q.shape)}, keys {list(problem.k.shape)})'
-    overwrote = Outcome("inputs", case.name, Status.FAIL, f"The function wrote to its inputs {where}")
-    outcomes = [Outcome("inputs", case.name) if intact else overwrote]
+    overwrote = CaseResult("inputs", case.name, Status.FAIL, f"The function wrote to its inputs {where}")
+    outcomes = [CaseResult("inputs", case.name) if intact else overwrote]
     for name, result in list(results.items()):
         if not (isinstance(result, Tensor) and result.is_floating_point() and result.shape == shapes[name]):
             gave = f"{result.dtype} {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             cure = "; for a function without a backward pass, use --forward-only" * (name != "output")
             message = f"{name} {where}: gave {gave} where a float tensor {list(shapes[name])} was due{cure}"
-            outcomes.append(Outcome(name, case.name, Status.FAIL, message))
+            outcomes.append(CaseResult(name, case.name, Status.FAIL, message))
             del results[name]
     for name, agreement in measure(results, problem, subject.recipe).items():
         status = Status.PASS if agreement.ok else Status.FAIL
-        outcomes.append(Outcome(name, case.name, status, f"{name} {where}: {agreement.describe()}", agreement.excess))
+        outcomes.append(
+            CaseResult(name, case.name, status, f"{name} {where}: {agreement.describe()}", agreement.excess)
+        )
         if (case.name, name) == (ORDINARY, "output"):
             outcomes.append(_precision(agreement, subject.recipe.forward_format))
     yield outcomes
 
 
-def _precision(output: Agreement, forward_format: str) -> Outcome:
+def _precision(output: Agreement, forward_format: str) -> CaseResult:
     if output.error < FP8_ERROR:
         message = f"The output is only {output.error:.1g} from the exact one, so this is not FP8 attention"
-        return Outcome("precision", ORDINARY, Status.WARN, message)
+        return CaseResult("precision", ORDINARY, Status.WARN, message)
     if output.ok and output.error > COARSE * output.noise:
         message = (
             f"The output's error is {output.error / output.noise:.2g} times what {forward_format} explains "
             f"(limit {COARSE:g}); if the function uses another format, declare it with --forward-format"
         )
-        return Outcome("precision", ORDINARY, Status.FAIL, message)
-    return Outcome("precision", ORDINARY)
+        return CaseResult("precision", ORDINARY, Status.FAIL, message)
+    return CaseResult("precision", ORDINARY)
 
 
-def _run_nan(function: Attention, subject: Subject) -> Iterator[list[Outcome]]:
+def _run_nan(function: Attention, subject: Subject) -> Iterator[list[CaseResult]]:
     problem, name = with_nan(subject.multiple), "a NaN in a query"
     output = _call(function, subject, problem)[0]["output"]
     if isinstance(output, Tensor) and output.shape == problem.q.shape:
         hidden = output.cpu()[problem.q.isnan().any(-1)].isfinite().any()
         message = "A NaN in a query was hidden, so a broken run would look healthy"
-        yield [Outcome("non-finite", name, Status.FAIL if hidden else Status.PASS, message)]
+        yield [CaseResult("non-finite", name, Status.FAIL if hidden else Status.PASS, message)]
 
 
 def _call(function: Attention, subject: Subject, problem: Problem) -> tuple[dict[str, Any], bool]:

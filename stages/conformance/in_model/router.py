@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from fp8gate.stages.conformance.case_results import Outcome, summarise
-from fp8gate.stages.training.models.moe import Choice, Mixture
+from fp8gate.stages.conformance.case_results import CaseResult, summarise
+from fp8gate.stages.training.models.moe import Mixture, RouterChoice
 from fp8gate.stages.training.models.sharded_moe import ShardedMixture
 from fp8gate.validation.findings import Finding, Status
 
@@ -47,18 +47,18 @@ def check_mixtures(model: nn.Module, forward: Callable[[], object], subject: str
     return summarise(subject, CLAIMS, outcomes)
 
 
-def _judge(name: str, mixture: Mixture, seen: Seen) -> Iterator[Outcome]:
+def _judge(name: str, mixture: Mixture, seen: Seen) -> Iterator[CaseResult]:
     (x,), (y, _) = seen[""]
-    x, y, choice = x.flatten(0, 1), y.flatten(0, 1), Choice(*(each.flatten(0, 1) for each in seen["router"][1]))
+    x, y, choice = x.flatten(0, 1), y.flatten(0, 1), RouterChoice(*(each.flatten(0, 1) for each in seen["router"][1]))
     yield _judge_router(name, x.double() @ mixture.router.weight.double().T, choice)
     (rows, offsets), results = seen["gate_up"][0], seen["down"][1]
     sizes = offsets.diff(prepend=offsets.new_zeros(1))
     if isinstance(mixture, ShardedMixture):
         # Rank after rank, the tokens and the experts stand as they would on one rank.
         x, y, rows, sizes, results = map(_of_all_ranks, (x, y, rows, sizes, results))
-        choice = Choice(*map(_of_all_ranks, choice))
+        choice = RouterChoice(*map(_of_all_ranks, choice))
     problem = _misrouted(x, y, choice, rows, sizes.tolist(), results=results)
-    yield Outcome("routing", name, Status.FAIL, f"{name}: {problem}") if problem else Outcome("routing", name)
+    yield CaseResult("routing", name, Status.FAIL, f"{name}: {problem}") if problem else CaseResult("routing", name)
 
 
 def _of_all_ranks(own: Tensor) -> Tensor:
@@ -67,18 +67,20 @@ def _of_all_ranks(own: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def _judge_router(name: str, exact: Tensor, choice: Choice) -> Outcome:
+def _judge_router(name: str, exact: Tensor, choice: RouterChoice) -> CaseResult:
     """A softmax keeps its logits but for a constant."""
     got, exact = (each - each.mean(1, keepdim=True) for each in (choice.probabilities.double().log(), exact))
     error = float((got - exact).norm() / exact.norm())
     if error <= FP32_ERROR:
-        return Outcome("router", name)
+        return CaseResult("router", name)
     status, like = (Status.WARN, "as in TF32") if error <= TF32_ERROR else (Status.FAIL, "as in BF16 or worse")
     message = f"{name}.router: the logits are off by {error:.2g}, {like} (limit {FP32_ERROR:g})"
-    return Outcome("router", name, status, message)
+    return CaseResult("router", name, status, message)
 
 
-def _misrouted(x: Tensor, y: Tensor, choice: Choice, rows: Tensor, sizes: list[int], *, results: Tensor) -> str | None:
+def _misrouted(
+    x: Tensor, y: Tensor, choice: RouterChoice, rows: Tensor, sizes: list[int], *, results: Tensor
+) -> str | None:
     picked = choice.probabilities.gather(1, choice.chosen)
     best = choice.probabilities.sort(descending=True).values[:, : picked.shape[1]]
     if len(wrong := (picked.sort(descending=True).values != best).any(1).nonzero()):

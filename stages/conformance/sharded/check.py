@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 
 from fp8gate.stages.conformance.alone.layer_runner import activation_dtype
 from fp8gate.stages.conformance.alone.subjects import Subject
-from fp8gate.stages.conformance.case_results import CRASH, Outcome, as_report, failure, guarded, summarise
+from fp8gate.stages.conformance.case_results import CRASH, CaseResult, as_report, failure, guarded, summarise
 from fp8gate.stages.conformance.sharded.cases import Batch, Case, Layer, batch_of, cases, weight_of
 from fp8gate.stages.conformance.sharded.reference import Reference
 from fp8gate.stages.conformance.sharded.shards import Implementation, Shard
@@ -32,7 +32,7 @@ BACKWARD_CLAIMS = {
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Job:
+class ShardedCheck:
     implementation: Implementation
     subject: Subject
     layer: Layer
@@ -40,33 +40,33 @@ class Job:
     backward: bool = True
 
 
-def check_sharded(ranks: Ranks, job: Job) -> Report:
-    outcomes: list[Outcome] = []
+def check_sharded(ranks: Ranks, job: ShardedCheck) -> Report:
+    outcomes: list[CaseResult] = []
     for case in cases(job.layer, job.subject.multiple, backward=job.backward):
         try:
             by_rank = ranks.call(_on_rank, job, case)
         except CannotJudge as error:
-            outcomes.append(Outcome(CRASH, case.name, Status.INCONCLUSIVE, str(error)))
+            outcomes.append(CaseResult(CRASH, case.name, Status.INCONCLUSIVE, str(error)))
             break
         outcomes += guarded(_of_all_ranks(by_rank), case.name, case.need)
     claims = FORWARD_CLAIMS | (BACKWARD_CLAIMS if job.backward else {})
     return as_report(summarise(job.subject.recipe.name, claims, outcomes))
 
 
-def _of_all_ranks(by_rank: list[list[Outcome] | NotImplementedError]) -> Iterator[list[Outcome]]:
+def _of_all_ranks(by_rank: list[list[CaseResult] | NotImplementedError]) -> Iterator[list[CaseResult]]:
     yield [outcome for each in by_rank if isinstance(each, list) for outcome in each]
     for each in by_rank:
         if isinstance(each, NotImplementedError):
             raise each
 
 
-def _on_rank(job: Job, case: Case) -> list[Outcome] | NotImplementedError:
+def _on_rank(job: ShardedCheck, case: Case) -> list[CaseResult] | NotImplementedError:
     rank, recipe = distributed.get_rank(), job.subject.recipe
     batch = batch_of(case, job.layer, recipe, job.seed)
     weight = functools.partial(weight_of, case, job.layer, recipe, job.seed)
     own_weights = torch.stack([weight(expert) for expert in job.layer.held_by(rank)]).to(job.subject.device)
     reference = Reference(job.subject, job.layer, case, batch, weight, rank)
-    outcomes: list[Outcome] = []
+    outcomes: list[CaseResult] = []
     try:
         shard = job.implementation(job.subject, own_weights)
         # A rank that has seen a failure goes on calling, or the others would wait for it.
@@ -76,7 +76,11 @@ def _on_rank(job: Job, case: Case) -> list[Outcome] | NotImplementedError:
                 changed.append("weights")
             if not failure(outcomes):
                 message = f'Rank {rank} wrote to its {" and ".join(changed)} in "{case.name}"'
-                inputs = Outcome("inputs", case.name, Status.FAIL, message) if changed else Outcome("inputs", case.name)
+                inputs = (
+                    CaseResult("inputs", case.name, Status.FAIL, message)
+                    if changed
+                    else CaseResult("inputs", case.name)
+                )
                 outcomes += [inputs, *reference.judge(results)]
             beat()
     except NotImplementedError as declined:
@@ -88,7 +92,7 @@ def _on_rank(job: Job, case: Case) -> list[Outcome] | NotImplementedError:
     return outcomes
 
 
-def _call(job: Job, shard: Shard, case: Case, batch: Batch, rank: int) -> tuple[dict[str, Any], list[str]]:
+def _call(job: ShardedCheck, shard: Shard, case: Case, batch: Batch, rank: int) -> tuple[dict[str, Any], list[str]]:
     """The results by check, and the inputs that were written to."""
     device, first = job.subject.device, sum(case.tokens[:rank])
     x, chosen, gates, dy = (each[first : first + case.tokens[rank]].to(device) for each in vars(batch).values())

@@ -12,7 +12,7 @@ from fp8gate.kernels.quantise import Quantised
 from fp8gate.stages.conformance import definition
 from fp8gate.stages.conformance.alone.layer_check import malformed
 from fp8gate.stages.conformance.alone.subjects import Subject
-from fp8gate.stages.conformance.case_results import Outcome
+from fp8gate.stages.conformance.case_results import CaseResult
 from fp8gate.stages.conformance.sharded.cases import Batch, Case, Layer
 from fp8gate.stages.training.engines.rank_process import beat
 from fp8gate.validation.findings import Status
@@ -85,7 +85,7 @@ class Reference:
         self.due[check].exact[rows] += gates * term.exact
         self.due[check].bound[rows] += gates * (term.bound + self.layer.top_k * BF16_ROUNDING * term.exact.abs())
 
-    def judge(self, results: dict[str, Any]) -> Iterator[Outcome]:
+    def judge(self, results: dict[str, Any]) -> Iterator[CaseResult]:
         """`results` holds, by check, what this rank's implementation gave."""
         if self.case.mode == "nan":
             yield self._judge_nan(results["combined"])
@@ -95,23 +95,25 @@ class Reference:
         for index, (expert, due) in enumerate(self.wgrads.items()):
             yield self._compare("wgrad", f"expert {expert} on rank {self.rank}", results["wgrad"][index], due)
 
-    def _failed(self, check: str, where: str, text: str, value: float | None = None) -> Outcome:
-        return Outcome(check, self.case.name, Status.FAIL, f'{check} of {where} in "{self.case.name}": {text}', value)
+    def _failed(self, check: str, where: str, text: str, value: float | None = None) -> CaseResult:
+        return CaseResult(
+            check, self.case.name, Status.FAIL, f'{check} of {where} in "{self.case.name}": {text}', value
+        )
 
-    def _judge_nan(self, y: Any) -> Outcome:
+    def _judge_nan(self, y: Any) -> CaseResult:
         count, where = self.case.tokens[self.rank], f"rank {self.rank}"
         if problem := malformed(y, (count, self.layer.outputs)):
             return self._failed("non-finite", where, problem)
         spoilt = self.batch.x[self.first : self.first + count].isnan().any(1)
         if y.cpu()[spoilt].isfinite().any():
             return self._failed("non-finite", where, "a NaN was hidden, so a broken run would look healthy")
-        return Outcome("non-finite", self.case.name)
+        return CaseResult("non-finite", self.case.name)
 
-    def _compare(self, check: str, where: str, result: Any, due: Due) -> Outcome:
+    def _compare(self, check: str, where: str, result: Any, due: Due) -> CaseResult:
         if problem := malformed(result, (due.exact.shape[0], due.exact.shape[1])):
             return self._failed(check, where, problem)
         if not result.numel():
-            return Outcome(check, self.case.name)
+            return CaseResult(check, self.case.name)
         got = result.detach().to(due.exact)
         error = (got - due.exact).abs()
         if check == "wgrad" and not due.bound.any() and got.count_nonzero():
@@ -132,7 +134,7 @@ class Reference:
             faults.append(text + (self._cause(row, got[row] - due.exact[row]) if check == "combined" else ""))
         if faults:
             return self._failed(check, where, "; ".join(faults), excess)
-        return Outcome(check, self.case.name, value=excess)
+        return CaseResult(check, self.case.name, value=excess)
 
     def _cause(self, row: int, error: Tensor) -> str:
         """Whether one expert's result is missing from this token's sum, or another's stands in its place."""

@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 from fp8gate.stages.conformance.alone.layer_runner import activation_dtype
-from fp8gate.stages.conformance.sharded.check import Job
+from fp8gate.stages.conformance.sharded.check import ShardedCheck
 from fp8gate.stages.conformance.sharded.shards import Shard, of_backend
 from fp8gate.stages.throughput.timing import eager_samples
 from fp8gate.stages.training.engines.rank_group import Ranks
@@ -23,7 +23,7 @@ Seconds = dict[str, list[float]]
 """By contender and pass, as in `bf16 forward`, one call's time in each round."""
 
 
-def time_sharded(ranks: Ranks, job: Job, tokens: int, *, on_fp8_hardware: bool) -> list[Finding]:
+def time_sharded(ranks: Ranks, job: ShardedCheck, tokens: int, *, on_fp8_hardware: bool) -> list[Finding]:
     """With `tokens` on each rank, evenly routed. A round takes as long as its slowest rank."""
     by_rank = ranks.call(_on_rank, job, tokens)
     seconds = {key: [max(each) for each in zip(*(own[key] for own in by_rank), strict=True)] for key in by_rank[0]}
@@ -47,7 +47,7 @@ def time_sharded(ranks: Ranks, job: Job, tokens: int, *, on_fp8_hardware: bool) 
     return findings
 
 
-def _on_rank(job: Job, tokens: int) -> Seconds:
+def _on_rank(job: ShardedCheck, tokens: int) -> Seconds:
     layer, device, rank = job.layer, job.subject.device, distributed.get_rank()
     torch.manual_seed(job.seed // 2 + rank)
     weight = torch.randn(len(layer.held_by(rank)), layer.outputs, layer.inputs, device=device) / layer.inputs**0.5

@@ -10,7 +10,7 @@ BF16, FP32 = 2, 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class PlannedTraining:
     """Training over FP32 masters with AdamW, as `bench step --whole` runs it on one GPU."""
 
     shape: Decoder
@@ -69,7 +69,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Work:
+class BlockWork:
     """One block's forward and backward pass over a micro-batch. Each figure scales one part of a measured block."""
 
     shape: Decoder

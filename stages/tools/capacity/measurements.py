@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fp8gate.conf.decoder import Decoder
 from fp8gate.stages.tools.bench.step.cases import Case, Contender, Point, Rates
-from fp8gate.stages.tools.capacity.job import Work
+from fp8gate.stages.tools.capacity.job import BlockWork
 from fp8gate.validation.errors import CannotJudge
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class Block:
     source: str
     hardware: str
     device_bytes: int | None
-    work: Work
+    work: BlockWork
     rates: Rates
     point: Point
     own: Mapping[str, float]
@@ -91,7 +91,7 @@ def _blocks(source: str, record: Mapping[str, Any]) -> Iterable[Block]:
             source=source,
             hardware=str(record["hardware"]["name"]),
             device_bytes=record["device_bytes"],
-            work=Work(case.shape, case.batch, case.sequence),
+            work=BlockWork(case.shape, case.batch, case.sequence),
             rates=rates,
             point=point,
             own=own,

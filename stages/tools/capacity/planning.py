@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fp8gate.stages.tools.bench.step.cases import BACKEND_OF, Contender
-from fp8gate.stages.tools.capacity.job import Job, Work
+from fp8gate.stages.tools.capacity.job import BlockWork, PlannedTraining
 from fp8gate.stages.tools.capacity.measurements import Block, Measurements
 from fp8gate.stages.tools.capacity.projection import Part, peak_memory, step_time, total
 from fp8gate.validation.arms import BASELINE
@@ -31,7 +31,7 @@ class Projection:
 
 
 def project(
-    job: Job, found: Measurements, recipe: str, backend: str | None = None, mode: str | None = None
+    job: PlannedTraining, found: Measurements, recipe: str, backend: str | None = None, mode: str | None = None
 ) -> Projection:
     """From each matching contender's block nearest in size, the fastest contender's."""
     if len(cards := sorted({each.hardware for each in found.blocks} | {each.hardware for each in found.experts})) > 1:
@@ -59,7 +59,9 @@ def project(
     return min(projections, key=lambda each: each.seconds)
 
 
-def judge(job: Job, projection: Projection, budget: float | None, device_bytes: float | None) -> list[Finding]:
+def judge(
+    job: PlannedTraining, projection: Projection, budget: float | None, device_bytes: float | None
+) -> list[Finding]:
     """`budget` is in tokens."""
     block, seconds, peak = projection.block, projection.seconds, total(projection.memory)
     subject = str(block.point.contender)
@@ -89,7 +91,7 @@ def _judge_memory(subject: str, peak: float, limit: float | None) -> Finding:
     return Finding("plan", "memory", subject, status, message, peak, float(limit))
 
 
-def _doubts(job: Job, block: Block) -> Sequence[str]:
+def _doubts(job: PlannedTraining, block: Block) -> Sequence[str]:
     unchecked = {
         "several GPUs": job.gpus > 1,
         "experts": job.shape.experts > 1,
@@ -110,5 +112,5 @@ def _doubts(job: Job, block: Block) -> Sequence[str]:
     return [text for text, holds in doubts.items() if holds]
 
 
-def _distance(job: Job, block: Block) -> float:
-    return abs(math.log(Work(job.shape, job.batch, job.sequence).gemm_flops / block.work.gemm_flops))
+def _distance(job: PlannedTraining, block: Block) -> float:
+    return abs(math.log(BlockWork(job.shape, job.batch, job.sequence).gemm_flops / block.work.gemm_flops))

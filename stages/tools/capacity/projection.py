@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fp8gate.stages.tools.capacity.job import BF16, FP32, Job, Work
+from fp8gate.stages.tools.capacity.job import BF16, FP32, BlockWork, PlannedTraining
 from fp8gate.stages.tools.capacity.measurements import Block, Experts
 from fp8gate.validation.arms import BASELINE
 
@@ -23,9 +23,9 @@ class Part:
     basis: str
 
 
-def step_time(job: Job, block: Block, experts: Sequence[Experts] = ()) -> list[Part]:
+def step_time(job: PlannedTraining, block: Block, experts: Sequence[Experts] = ()) -> list[Part]:
     """`experts` are those of the block's backend and recipe. A model with experts needs at least one."""
-    shape, work, then = job.shape, Work(job.shape, job.batch, job.sequence), block.work
+    shape, work, then = job.shape, BlockWork(job.shape, job.batch, job.sequence), block.work
     fp8, routed, rates = block.point.recipe != BASELINE, shape.experts > 1, block.rates
     passes = job.accumulation * shape.layers * (1 + RECOMPUTED * job.recompute)
     same = then == replace(work, shape=replace(shape, layers=then.shape.layers, vocabulary=then.shape.vocabulary))
@@ -66,7 +66,7 @@ def step_time(job: Job, block: Block, experts: Sequence[Experts] = ()) -> list[P
     return [each for each in parts + _communication(job) if each.amount]
 
 
-def _communication(job: Job) -> list[Part]:
+def _communication(job: PlannedTraining) -> list[Part]:
     """Ring collectives at the link's full rate, with no latency."""
     if job.link_bytes_per_second is None:
         return []
@@ -99,11 +99,11 @@ def expert_rate(experts: Sequence[Experts], tokens: float, weights: float) -> fl
     return (1 - along) * curve[below[-1]] + along * curve[above[0]]
 
 
-def peak_memory(job: Job, block: Block) -> list[Part]:
+def peak_memory(job: PlannedTraining, block: Block) -> list[Part]:
     """What one GPU holds in tensors at the fullest of three moments."""
     shape, point = job.shape, block.point
     fp8, compiled = point.recipe != BASELINE, point.mode == "compiled"
-    saved: float = Work(shape, job.batch, job.sequence).saved_bytes(fp8=fp8, compiled=compiled)
+    saved: float = BlockWork(shape, job.batch, job.sequence).saved_bytes(fp8=fp8, compiled=compiled)
     basis = MODELLED
     if point.saved_bytes:
         # A block's measure counts its output, which stands for its input, and in FP8 the copy of its weights.

@@ -17,7 +17,7 @@ from fp8gate.kernels.recipes import GEMMS
 from fp8gate.kernels.routing import Routes
 from fp8gate.stages.conformance.alone.subjects import Subject
 from fp8gate.stages.conformance.sharded.cases import Layer
-from fp8gate.stages.conformance.sharded.check import Job, check_sharded
+from fp8gate.stages.conformance.sharded.check import ShardedCheck, check_sharded
 from fp8gate.stages.conformance.sharded.shards import of_backend
 from fp8gate.stages.tools.faults.training import SwapsClass
 from fp8gate.stages.training.engines.rank_group import Ranks
@@ -101,7 +101,9 @@ def on_two_ranks(kind: type[ShardedExperts], config: Config, seed: int) -> list[
     subject = Subject(target=Emulated.name, recipe=recipe, device=torch.device("cpu"), accumulations=sums)
     implementation = functools.partial(of_backend, Emulated.name, kind=kind)
     with Ranks(LAYER.ranks) as ranks:
-        report = check_sharded(ranks, Job(implementation=implementation, subject=subject, layer=LAYER, seed=seed))
+        report = check_sharded(
+            ranks, ShardedCheck(implementation=implementation, subject=subject, layer=LAYER, seed=seed)
+        )
     if report.errors:
         raise CannotJudge(report.errors[0])
     return report.findings

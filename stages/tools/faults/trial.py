@@ -31,7 +31,7 @@ ATTACHED_STEPS = 20
 
 
 @dataclass(frozen=True)
-class Trial:
+class FaultTrial:
     alarm: Finding | None
     """The first finding that would keep a flow from passing."""
     seconds: float
@@ -65,7 +65,7 @@ class FaultyEngine(LocalEngine):
 _baselines: dict[object, tuple[float, list[Finding]]] = {}
 
 
-def run_trial(config: Config, fault: Fault | None, seed: int) -> Trial:
+def run_trial(config: Config, fault: Fault | None, seed: int) -> FaultTrial:
     """`config` names one recipe. Training goes on after an alarm, so that the two usual rules can be tried."""
     started, (recipe,) = time.perf_counter(), config.recipes
     try:
@@ -73,7 +73,7 @@ def run_trial(config: Config, fault: Fault | None, seed: int) -> Trial:
     except CannotJudge as error:
         if fault is None:
             raise
-        return Trial(Finding("set-up", "backend", recipe, Status.FAIL, str(error)), time.perf_counter() - started)
+        return FaultTrial(Finding("set-up", "backend", recipe, Status.FAIL, str(error)), time.perf_counter() - started)
     alarm = _first_alarm(check_conformance(engine, recipe, seed))
     seconds = time.perf_counter() - started
     loss, findings = _arm(engine, seed, engine.backends[recipe])
@@ -86,18 +86,18 @@ def run_trial(config: Config, fault: Fault | None, seed: int) -> Trial:
     off = not 100 * abs(loss / baseline_loss - 1) <= USUAL_LOSS_PERCENT
     backend = engine.backends[recipe]
     attached = _attached(engine, seed, None if fault and fault.in_baseline else backend)
-    return Trial(
+    return FaultTrial(
         alarm, seconds, None if engine.workload.own_layers else _breaks_decibel_rule(backend, seed), off, attached
     )
 
 
-def run_model_trial(config: Config, seed: int) -> Trial:
+def run_model_trial(config: Config, seed: int) -> FaultTrial:
     """A healthy model under all that looks inside a model. Its backend has had a whole trial already."""
     started, engine = time.perf_counter(), LocalEngine(config)
     (backend,) = engine.backends.values()
     findings = check_model(lambda each: engine.trainer(each, seed=seed, backend=backend), config)
     findings += _arm(engine, seed, backend)[1]
-    return Trial(_first_alarm(findings), time.perf_counter() - started, attached=_attached(engine, seed, backend))
+    return FaultTrial(_first_alarm(findings), time.perf_counter() - started, attached=_attached(engine, seed, backend))
 
 
 def _attached(engine: LocalEngine, seed: int, backend: Backend | None) -> list[Finding]:
@@ -105,7 +105,7 @@ def _attached(engine: LocalEngine, seed: int, backend: Backend | None) -> list[F
         return under_attach(trainer, min(ATTACHED_STEPS, engine.config.train.steps))
 
 
-def run_check(config: Config, check: Check, seed: int) -> Trial:
+def run_check(config: Config, check: Check, seed: int) -> FaultTrial:
     """The usual rules know nothing of ranks, and are not tried."""
     started = time.perf_counter()
     findings = check(config, seed)
@@ -113,7 +113,7 @@ def run_check(config: Config, check: Check, seed: int) -> Trial:
         raise CannotJudge("nothing was checked")
     attached = [each for each in findings if each.stage == ATTACHED] or None
     own = [each for each in findings if each.stage != ATTACHED]
-    return Trial(_first_alarm(own), time.perf_counter() - started, attached=attached)
+    return FaultTrial(_first_alarm(own), time.perf_counter() - started, attached=attached)
 
 
 def _first_alarm(findings: list[Finding]) -> Finding | None:

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from fp8gate.stages.training import environment
 from fp8gate.stages.training.attach import provenance
 from fp8gate.stages.training.attach.degrade import degrade
-from fp8gate.stages.training.attach.model_calls import Arguments, Entry, unwrapped
+from fp8gate.stages.training.attach.model_calls import Arguments, OutermostCall, unwrapped
 from fp8gate.stages.training.attach.optimiser_steps import OptimiserSteps
 from fp8gate.stages.training.attach.reporting import Publisher, order_and_folder, record_from
 from fp8gate.stages.training.attach.step_clock import Clock
@@ -89,7 +89,7 @@ class Attachment:
         self._first_batch: str | None = None
         self._config: dict[str, Any] = {}
         self._device = torch.device("cpu")
-        self._entries = [Entry(each, self._before, self._after) for each in self._models.values()]
+        self._entries = [OutermostCall(each, self._before, self._after) for each in self._models.values()]
         self._identify()
         self._optimisers = OptimiserSteps(self._inspector.before_update, self._after_optimiser)
         self._pid = os.getpid()
@@ -163,7 +163,7 @@ class Attachment:
         """A second optimiser steps after the first has ended the step."""
         return self._steps + self._forward_seen
 
-    def _before(self, entry: Entry, arguments: Arguments) -> None:
+    def _before(self, entry: OutermostCall, arguments: Arguments) -> None:
         inspector, training, step = self._inspector, torch.is_grad_enabled(), self._steps + 1
         training, begins = training and not is_being_recorded(), False
         if training and not self._forward_seen:
@@ -195,7 +195,7 @@ class Attachment:
             if multiplies and self._ledger.is_selected(name):
                 degrade(module)
 
-    def _after(self, entry: Entry, output: object) -> None:
+    def _after(self, entry: OutermostCall, output: object) -> None:
         if passes := self._inspector.passes:
             if entry.wrapped:
                 passes.leave(entry.model, output)

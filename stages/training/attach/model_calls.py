@@ -10,7 +10,7 @@ from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_entries: dict[nn.Module, "Entry"] = {}
+_entries: dict[nn.Module, "OutermostCall"] = {}
 """The hooks look their entry up here, so that a copy or a pickle of the model carries none."""
 
 
@@ -20,11 +20,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
-class Entry:
+class OutermostCall:
     """Calls `before(entry, arguments)` and `after(entry, output)` around the outermost call of `model`."""
 
     def __init__(
-        self, model: nn.Module, before: Callable[["Entry", Arguments], None], after: Callable[["Entry", Any], None]
+        self,
+        model: nn.Module,
+        before: Callable[["OutermostCall", Arguments], None],
+        after: Callable[["OutermostCall", Any], None],
     ) -> None:
         if model in _entries:
             raise ValueError("this model is attached already")

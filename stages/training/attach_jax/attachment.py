@@ -18,7 +18,7 @@ from fp8gate.stages.training.attach_jax.checks.step_ledger import StepLedger
 from fp8gate.stages.training.attach_jax.probes import Probes
 from fp8gate.stages.training.attach_jax.records import Workload, record_of
 from fp8gate.stages.training.attach_jax.step_clock import Clock
-from fp8gate.stages.training.attach_jax.tracing import ARRAYS, NUMBERS, Arguments, Traced, trace
+from fp8gate.stages.training.attach_jax.tracing import ARRAYS, NUMBERS, StepArguments, Traced, trace
 from fp8gate.stages.training.probes.ledger import STEPS_TO_LEAVE_GRID
 from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
 from fp8gate.validation.attestation import Record
@@ -138,7 +138,7 @@ class AttachedStep(Generic[P, R]):
         with ledger.guarded():
             known, self._calls[shapes] = shapes in self._calls, self._calls.get(shapes, False)
             started = time.perf_counter()
-            arguments = Arguments(args, kwargs)
+            arguments = StepArguments(args, kwargs)
             self._has_objects = bool(arguments.objects())
             settling, looking = probes.window is not None, step % STEPS_PER_LOOK == 0
             if looking and not settling:
@@ -180,7 +180,7 @@ class AttachedStep(Generic[P, R]):
             self._publisher.tell(self._findings(), jax.process_index(), jax.process_count())
         return result
 
-    def _end_probe(self, probes: Probes, arguments: Arguments, result: Any) -> None:
+    def _end_probe(self, probes: Probes, arguments: StepArguments, result: Any) -> None:
         ledger = self._ledger
         with ledger.guarded():
             results = arguments.results(result)
@@ -209,7 +209,7 @@ class AttachedStep(Generic[P, R]):
         # Another process may not be asking, and would have to take part.
         if probes and latest and jax.process_count() == 1:
             with self._ledger.guarded():
-                probes.look_at_results(Arguments(*latest[:2]).results(latest[2]), self._steps)
+                probes.look_at_results(StepArguments(*latest[:2]).results(latest[2]), self._steps)
         return self._ledger.report(probes.doubts() if probes else {})
 
     def _publish(self, *, final: bool) -> None:

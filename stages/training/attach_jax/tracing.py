@@ -17,7 +17,7 @@ NUMBERS = (bool, int, float)
 _AN_ARRAY = object()
 
 
-class Arguments:
+class StepArguments:
     """One call's. NNX objects are taken apart, and traced as copies, since a step changes them in place."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -98,7 +98,7 @@ class Traced:
         return self.outline(), *literals, *others, *map(id, self.jaxpr.consts)
 
 
-def trace(step: Callable[..., Any], arguments: Arguments) -> Traced:
+def trace(step: Callable[..., Any], arguments: StepArguments) -> Traced:
     try:
         return _trace(step, arguments, numbers=True)
     except Exception:
@@ -111,7 +111,7 @@ def trace(step: Callable[..., Any], arguments: Arguments) -> Traced:
             raise Unprobed(f"the step cannot be traced ({cause}); {cure}") from error
 
 
-def _trace(step: Callable[..., Any], arguments: Arguments, *, numbers: bool) -> Traced:
+def _trace(step: Callable[..., Any], arguments: StepArguments, *, numbers: bool) -> Traced:
     flat, found = arguments.flat(numbers=numbers), list[Any]()
 
     def flat_step(*values: Any) -> list[Any]:

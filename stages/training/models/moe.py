@@ -19,7 +19,7 @@ class Output(NamedTuple):
     """With its weight applied. Training adds it to the loss, and evaluation does not."""
 
 
-class Choice(NamedTuple):
+class RouterChoice(NamedTuple):
     """Each is `[batch, length, ...]`."""
 
     probabilities: Tensor
@@ -67,7 +67,7 @@ class Mixture(nn.Module):
         self.down = Experts.of(config.experts, config.ffn_width, config.width)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        choice: Choice = self.router(x)
+        choice: RouterChoice = self.router(x)
         routes, gates = self.routes(choice.chosen.flatten(0, 1)), choice.gates.flatten(0, 1)
         return expert_mlp(x.flatten(0, 1), routes, gates, self.gate_up, self.down).view_as(x), imbalance_of(choice)
 
@@ -83,13 +83,13 @@ class Router(nn.Module):
         self.top_k = config.top_k
         self.weight = nn.Parameter(torch.zeros(config.experts, config.width))
 
-    def forward(self, x: Tensor) -> Choice:
+    def forward(self, x: Tensor) -> RouterChoice:
         with torch.autocast(x.device.type, enabled=False):
             probabilities = self.logits(x).softmax(-1)
         chosen = probabilities.detach().topk(self.top_k).indices
         gates = (probabilities[..., None, :] * one_hot(chosen, probabilities.shape[-1])).sum(-1)
         # A lone gate that was scaled to 1 would give the router no gradient.
-        return Choice(probabilities, chosen, gates / gates.sum(-1, keepdim=True) if self.top_k > 1 else gates)
+        return RouterChoice(probabilities, chosen, gates / gates.sum(-1, keepdim=True) if self.top_k > 1 else gates)
 
     def logits(self, x: Tensor) -> Tensor:
         return functional.linear(x.float(), self.weight.float())
@@ -99,7 +99,7 @@ def one_hot(chosen: Tensor, experts: int) -> Tensor:
     return chosen[..., None] == torch.arange(experts, device=chosen.device)
 
 
-def imbalance_of(choice: Choice) -> Tensor:
+def imbalance_of(choice: RouterChoice) -> Tensor:
     """Each expert's share of the routes times its mean probability, scaled to 1 for an even load.
 
     It is taken per sequence, so it does not depend on how a batch is split into micro-batches or over ranks.

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from fp8gate.kernels.expert_parallel import ShardedExperts
 from fp8gate.kernels.grouped import Experts
-from fp8gate.stages.training.models.moe import Choice, Mixture, imbalance_of
+from fp8gate.stages.training.models.moe import Mixture, RouterChoice, imbalance_of
 
 
 class ShardedMixture(Mixture):
@@ -23,7 +23,7 @@ class ShardedMixture(Mixture):
         self._exchange = [ShardedExperts(_SwiGlus(self.gate_up, self.down), None, count=count)]
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        choice: Choice = self.router(x)
+        choice: RouterChoice = self.router(x)
         y = self._exchange[0](*(each.flatten(0, 1) for each in (x, choice.chosen, choice.gates)))
         return y.view_as(x), imbalance_of(choice)
 

@@ -38,7 +38,7 @@ class ModuleCall:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class GradientDestination:
     """Where the gradient of a tensor goes. Take it before a call, which may change the tensor in place."""
 
     leaf: Tensor | None
@@ -46,7 +46,7 @@ class Source:
     slot: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Source":
+    def of(cls, tensor: Tensor) -> "GradientDestination":
         return cls(tensor if tensor.grad_fn is None else None, tensor.grad_fn, tensor.output_nr)
 
     def is_at(self, node: Node, slot: int) -> bool:
@@ -115,13 +115,17 @@ def on_output_gradient(output: Tensor, nodes: list[Node], receive: Callable[[Ten
     base, shape = output._base, output.shape
     if base is not None and base.numel() == output.numel() and base.is_contiguous() and output.is_contiguous():
         # Changing a view in place takes the view's own node out of the graph.
-        is_its_only_use = len(_edges(Source.of(base), nodes)) == 1 and not _edges(Source.of(output), nodes)
+        is_its_only_use = len(_edges(GradientDestination.of(base), nodes)) == 1 and not _edges(
+            GradientDestination.of(output), nodes
+        )
         output = base if is_its_only_use and any(base.grad_fn is node for node in nodes) else output
     if not any(output.grad_fn is node for node in nodes):
         return False
     if output is not base:
         # What the call's other outputs hand back to this one was not given to the call.
-        on_input_gradient(Source.of(output), nodes, lambda own: inner.append(0 if own is None else own.clone()))
+        on_input_gradient(
+            GradientDestination.of(output), nodes, lambda own: inner.append(0 if own is None else own.clone())
+        )
 
     def from_tensor(gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -149,7 +153,7 @@ def hook_first(tensor: Tensor, receive: Receiver) -> Any:
 
 
 def on_input_gradient(
-    source: Source, nodes: list[Node], receive: Receiver, before: Callable[[], None] | None = None
+    source: GradientDestination, nodes: list[Node], receive: Receiver, before: Callable[[], None] | None = None
 ) -> bool:
     """Have `receive` called with what these nodes alone hand to `source`. False if no edge leads there.
 
@@ -164,7 +168,7 @@ def on_input_gradient(
     return bool(edges)
 
 
-def _edges(source: Source, nodes: list[Node]) -> list[tuple[Node, list[int]]]:
+def _edges(source: GradientDestination, nodes: list[Node]) -> list[tuple[Node, list[int]]]:
     """The nodes that hand a gradient to `source`, each with the places of that gradient among its results."""
     return [
         (node, places)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from fp8gate.stages.training.models.moe import Choice, Mixture, MoeDecoder, one_hot
+from fp8gate.stages.training.models.moe import Mixture, MoeDecoder, RouterChoice, one_hot
 from fp8gate.validation.rules.routing import CHANGED, ENTROPY, EVENNESS, LOAD, ROUTING, TRAIN_EVENNESS
 
 
@@ -18,14 +18,14 @@ class RoutingWatch:
     def __init__(self, model: nn.Module) -> None:
         modules = model.named_modules() if isinstance(model, MoeDecoder) else ()
         self._routers = {name: each.router for name, each in modules if isinstance(each, Mixture)}
-        self._passes: list[dict[str, list[Choice]]] = []
+        self._passes: list[dict[str, list[RouterChoice]]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        seen: dict[str, list[Choice]] = defaultdict(list)
+        seen: dict[str, list[RouterChoice]] = defaultdict(list)
 
-        def keep(name: str, _: nn.Module, inputs: object, choice: Choice) -> None:
-            seen[name].append(Choice(*(each.detach().flatten(0, 1) for each in choice)))
+        def keep(name: str, _: nn.Module, inputs: object, choice: RouterChoice) -> None:
+            seen[name].append(RouterChoice(*(each.detach().flatten(0, 1) for each in choice)))
 
         with ExitStack() as hooks:
             for name, router in self._routers.items():
@@ -55,7 +55,7 @@ class RoutingWatch:
         return metrics
 
 
-def _visits(choices: list[Choice]) -> Tensor:
+def _visits(choices: list[RouterChoice]) -> Tensor:
     """`[tokens, experts]`: whether the token goes there."""
     return one_hot(torch.cat([each.chosen for each in choices]), choices[0].probabilities.shape[1]).any(1)
 

@@ -147,12 +147,12 @@ def test_the_command_says_which_check_caught_each_fault(tmp_path, monkeypatch, c
 
 def test_a_miss_and_a_false_alarm_both_fail():
     from fp8gate.pipelines.selftest import Case, _judge
-    from fp8gate.stages.tools.faults.trial import Trial
+    from fp8gate.stages.tools.faults.trial import FaultTrial
     from fp8gate.validation.findings import Finding, Status
 
-    doubt = Trial(Finding("conformance", "casts", "x", Status.INCONCLUSIVE, "unsure"), 1.0)
+    doubt = FaultTrial(Finding("conformance", "casts", "x", Status.INCONCLUSIVE, "unsure"), 1.0)
     faulty, healthy = Case("rowwise", "ocp", 0, FAULTS["rare-race"]), Case("rowwise", "ocp", 0)
-    assert {_judge(*each).status for each in [(faulty, Trial(None, 1.0)), (faulty, doubt), (healthy, doubt)]} == {
+    assert {_judge(*each).status for each in [(faulty, FaultTrial(None, 1.0)), (faulty, doubt), (healthy, doubt)]} == {
         "fail"
     }
 
@@ -168,14 +168,14 @@ def test_the_whole_selftest(tmp_path, monkeypatch):
 
 def test_a_fault_of_the_step_must_be_caught_under_attach_too():
     from fp8gate.pipelines.selftest import Case, _judge
-    from fp8gate.stages.tools.faults.trial import Trial
+    from fp8gate.stages.tools.faults.trial import FaultTrial
     from fp8gate.validation.findings import Finding, Status
 
     alarm, case = (
         Finding("x", "update", "x", Status.FAIL, "wrong"),
         Case("tensorwise", "ocp", 0, FAULTS["micro-batch-lost"]),
     )
-    assert [_judge(case, Trial(alarm, 1.0, attached=each)).status for each in ([alarm], [])] == ["pass", "fail"]
+    assert [_judge(case, FaultTrial(alarm, 1.0, attached=each)).status for each in ([alarm], [])] == ["pass", "fail"]
 
 
 @pytest.mark.parametrize(

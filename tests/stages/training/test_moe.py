@@ -15,7 +15,7 @@ from fp8gate.stages.conformance.in_model.invariants import check_model
 from fp8gate.stages.training.arm import Probes, train_arm
 from fp8gate.stages.training.engines.local import LocalEngine
 from fp8gate.stages.training.linear_layers import Layout
-from fp8gate.stages.training.models.moe import Choice, Mixture, MoeDecoder, imbalance_of
+from fp8gate.stages.training.models.moe import Mixture, MoeDecoder, RouterChoice, imbalance_of
 from fp8gate.stages.training.probes.routing import RoutingWatch
 from fp8gate.validation.arms import Arm, Request
 from fp8gate.validation.curve import Curve
@@ -69,8 +69,8 @@ def test_a_mixture_and_its_gradients_equal_a_dense_sum(top_k):
 
 def test_the_balancing_loss_runs_from_one_to_the_number_of_experts():
     chosen = torch.arange(8).view(1, 8, 1) % 4
-    assert imbalance_of(Choice(torch.full((1, 8, 4), 0.25), chosen, None)) == 1
-    assert imbalance_of(Choice(torch.eye(4)[[0] * 8][None], chosen * 0, None)) == 4
+    assert imbalance_of(RouterChoice(torch.full((1, 8, 4), 0.25), chosen, None)) == 1
+    assert imbalance_of(RouterChoice(torch.eye(4)[[0] * 8][None], chosen * 0, None)) == 4
 
 
 def test_the_balancing_loss_counts_in_training_only():

@@ -15,7 +15,7 @@ from fp8gate.pipelines.runtime.terminal import console, plain, print_findings, p
 from fp8gate.pipelines.tracking import benchmarks
 from fp8gate.stages.tools.bench.step.cases import BACKEND_OF, MODES, Contender
 from fp8gate.stages.tools.capacity import measurements
-from fp8gate.stages.tools.capacity.job import Job
+from fp8gate.stages.tools.capacity.job import PlannedTraining
 from fp8gate.stages.tools.capacity.planning import GIB, Projection, judge, project
 from fp8gate.stages.tools.capacity.projection import total
 from fp8gate.validation.arms import BASELINE
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    job = Job(
+    job = PlannedTraining(
         shape=decoder_flags.decoder(args),
         batch=args.batch or 4,
         sequence=args.sequence or 4096,

@@ -12,7 +12,7 @@ from fp8gate.validation.findings import Report, Verdict
 
 if TYPE_CHECKING:
     from fp8gate.stages.conformance.sharded.cases import Layer
-    from fp8gate.stages.conformance.sharded.check import Job
+    from fp8gate.stages.conformance.sharded.check import ShardedCheck
 
 EXPERTS_PER_RANK = 4
 RANGES = {
@@ -78,17 +78,17 @@ def run(args: argparse.Namespace) -> Report:
     return publish(replace(report, extra=extra), job.subject, note)
 
 
-def _job(args: argparse.Namespace) -> tuple["Job", bool]:
+def _job(args: argparse.Namespace) -> tuple["ShardedCheck", bool]:
     """And whether the target is known to be emulated."""
     from fp8gate.kernels.backends import Unsupported, open_backend
     from fp8gate.kernels.expert_parallel import refusal
-    from fp8gate.stages.conformance.sharded.check import Job
+    from fp8gate.stages.conformance.sharded.check import ShardedCheck
     from fp8gate.stages.conformance.sharded.shards import of_backend, of_function
 
     subject, layer = declared_by(args), _layer(args)
     if why := refusal(subject.recipe):
         raise CannotJudge(why)
-    job = functools.partial(Job, layer=layer, seed=args.seed, backward=not args.forward_only)
+    job = functools.partial(ShardedCheck, layer=layer, seed=args.seed, backward=not args.forward_only)
     if ":" in args.target:
         # Only the ranks import the user's code, which may need their process group.
         implementation = functools.partial(of_function, functools.partial(load_target, args.target))

@@ -11,7 +11,7 @@ from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Report
 
 if TYPE_CHECKING:
-    from fp8gate.pipelines.tracking.logs import Target
+    from fp8gate.pipelines.tracking.logs import RecordedFor
 
 DEFAULT_MARGIN_PERCENT = 0.25
 """The gap reported for DeepSeek-V3, and the margin of the `release` profile."""
@@ -79,16 +79,16 @@ def run(args: argparse.Namespace) -> Report:
     return report
 
 
-def _target(repo: Path, commit: str | None, profile: str | None) -> "Target":
+def _target(repo: Path, commit: str | None, profile: str | None) -> "RecordedFor":
     from fp8gate.pipelines.cli.commands.daily.gate import DEFAULT_PROFILE
     from fp8gate.pipelines.runtime import git
     from fp8gate.pipelines.settings import load_policy
-    from fp8gate.pipelines.tracking.logs import Target
+    from fp8gate.pipelines.tracking.logs import RecordedFor
 
     revision = git.resolve(repo, "HEAD" if commit is None else commit)
     if commit is None:
         revision = git.working_tree(repo)
-    return Target(revision, load_policy(profile, None, default=DEFAULT_PROFILE).profile)
+    return RecordedFor(revision, load_policy(profile, None, default=DEFAULT_PROFILE).profile)
 
 
 def _margin(text: str) -> float:

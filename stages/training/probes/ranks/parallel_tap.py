@@ -18,8 +18,8 @@ from fp8gate.kernels.blocks import amax, block_amax
 from fp8gate.kernels.quantise import Quantised, quantise
 from fp8gate.kernels.scales import scale_for
 from fp8gate.stages.training.probes.autograd_graph import (
+    GradientDestination,
     ModuleCall,
-    Source,
     next_node_number,
     nodes_since,
     on_input_gradient,
@@ -59,7 +59,7 @@ class ParallelTap(LinearTap):
     def __init__(self, step: Step, name: str, layer: nn.Module, casts: EarlyCasts, hooks: ExitStack) -> None:
         super().__init__(step, name, layer)
         self._casts, self._judged = casts, {False: 0, True: 0}
-        self._outer: tuple[int, Source] | None = None
+        self._outer: tuple[int, GradientDestination] | None = None
         """Autograd's counter, and the input, before a parallel style's hooks changed it."""
         self._partial: Local | None = None
         before, after = (EagerHook(step.guarded(name, hook)) for hook in (self._before_hooks, self._after_hooks))
@@ -156,7 +156,7 @@ class ParallelTap(LinearTap):
             receive = self._in_backward(functools.partial(on_result, gemm))
             if not tensor.requires_grad:
                 self.ledger.not_due[name].add(gemm)
-            elif not on_input_gradient(Source.of(tensor), call.nodes, receive):
+            elif not on_input_gradient(GradientDestination.of(tensor), call.nodes, receive):
                 self.ledger.note("gradients", name, gemm, "is never computed")
 
         def on_reduced(gradient: Tensor | None) -> None:
@@ -178,7 +178,7 @@ class ParallelTap(LinearTap):
 
     def _before_hooks(self, _: nn.Module, args: tuple[Any, ...]) -> None:
         x = next(tensors_in(args), None)
-        self._outer = (next_node_number(), Source.of(x)) if x is not None and x.requires_grad else None
+        self._outer = (next_node_number(), GradientDestination.of(x)) if x is not None and x.requires_grad else None
 
     def _after_hooks(self, _: nn.Module, args: object, output: object) -> None:
         partial, self._partial, self._outer = self._partial, None, None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, distributed
 
-from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source, on_input_gradient
+from fp8gate.stages.training.probes.autograd_graph import GradientDestination, ModuleCall, on_input_gradient
 from fp8gate.stages.training.probes.ranks.agreement import SUMS, require_sum
 from fp8gate.stages.training.probes.taps.tap import Step
 from fp8gate.stages.training.probes.tensors import Unprobed, by_token, is_plain, tensors_in
@@ -36,7 +36,7 @@ class TeSums:
         self._require_sum("fprop", y, adds_bias=getattr(self.module, "gemm_bias_unfused_add", False))
         if self._reduced["dgrad"] and x is not None and x.requires_grad:
             hook = self.step.guarded(self.name, lambda gradient: self._require_sum("dgrad", gradient))
-            on_input_gradient(Source.of(x), call.nodes, hook)
+            on_input_gradient(GradientDestination.of(x), call.nodes, hook)
 
     def _require_sum(self, gemm: str, reduced: Tensor | None, *, adds_bias: bool = False) -> None:
         if (partial := self._partials.pop(gemm, None)) is None or reduced is None:

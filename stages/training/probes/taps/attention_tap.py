@@ -16,7 +16,12 @@ from torch import Tensor
 
 from fp8gate.kernels.attention.bounds import FP8_ERROR, RESULTS, Problem, measure
 from fp8gate.kernels.recipes import RECIPES, Recipe
-from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source, on_input_gradient, on_output_gradient
+from fp8gate.stages.training.probes.autograd_graph import (
+    GradientDestination,
+    ModuleCall,
+    on_input_gradient,
+    on_output_gradient,
+)
 from fp8gate.stages.training.probes.taps import declared_recipe
 from fp8gate.stages.training.probes.taps.tap import Step, Tap
 from fp8gate.stages.training.probes.tensors import Unprobed, all_finite, is_plain, tensors_in
@@ -159,7 +164,7 @@ class AttentionTap(Tap):
         on_output_gradient(output, call.nodes, self.step.guarded(self.name, functools.partial(receive, "do")))
         for name, tensor in due.items():
             hook = self.step.guarded(self.name, functools.partial(receive, name))
-            awaited.update([name] * on_input_gradient(Source.of(tensor), call.nodes, hook))
+            awaited.update([name] * on_input_gradient(GradientDestination.of(tensor), call.nodes, hook))
 
     def _judge(self, results: dict[str, Tensor], problem: Problem, how: Convention) -> None:
         ledger, backward = self.ledger, problem.do is not None

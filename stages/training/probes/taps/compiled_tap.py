@@ -18,8 +18,8 @@ from torch._dynamo import OptimizedModule
 
 from fp8gate.kernels.bounds import BF16_ROUNDING
 from fp8gate.stages.training.probes.autograd_graph import (
+    GradientDestination,
     ModuleCall,
-    Source,
     after_backward,
     leaves_of,
     on_input_gradient,
@@ -138,7 +138,7 @@ class _Call:
     def __init__(self, tap: CompiledTap, call: ModuleCall, gemms: CompiledGemms, twin: Twin | None) -> None:
         self.tap, self.ledger, self.gemms, self.twin = tap, tap.ledger, gemms, twin
         inputs = [each for each in tensors_in((call.args, call.kwargs)) if each.requires_grad]
-        self._sources = [(id(each), Source.of(each)) for each in inputs]
+        self._sources = [(id(each), GradientDestination.of(each)) for each in inputs]
         self._names = {id(each): f"input {index}" if index else "input" for index, each in enumerate(inputs)}
         self._real, self._by_id = _Results(), _Results()
         self._dys: list[Tensor | None] = []
@@ -156,7 +156,7 @@ class _Call:
         sources, self._sources = self._sources, []
         leaves = [leaf for leaf in leaves_of(call.nodes) if id(leaf) not in self._names]
         self._awaited = {id(leaf) for leaf in leaves} or {key for key, _ in sources}
-        for key, source in (*sources, *((id(leaf), Source.of(leaf)) for leaf in leaves)):
+        for key, source in (*sources, *((id(leaf), GradientDestination.of(leaf)) for leaf in leaves)):
             on_input_gradient(source, call.nodes, step.guarded(name, functools.partial(self._gradient, key)))
         return hooked
 

@@ -12,7 +12,12 @@ from fp8gate.kernels.accumulators import Accumulation
 from fp8gate.kernels.blocks import amax
 from fp8gate.kernels.bounds import BF16_ROUNDING
 from fp8gate.kernels.quantise import operand_of, quantise
-from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source, on_input_gradient, on_output_gradient
+from fp8gate.stages.training.probes.autograd_graph import (
+    GradientDestination,
+    ModuleCall,
+    on_input_gradient,
+    on_output_gradient,
+)
 from fp8gate.stages.training.probes.gemm_check import (
     BF16_ERROR,
     Operand,
@@ -108,7 +113,7 @@ class LinearCall:
 
         self.ledger.note("layers", self.name, "fprop", self.ledger.weights.stale(self.ledger.step, self.name, explains))
 
-    def follow(self, call: ModuleCall, y: Tensor, source: Source | None) -> None:
+    def follow(self, call: ModuleCall, y: Tensor, source: GradientDestination | None) -> None:
         """Hook into the call's backward pass."""
         step, name, trained_bias = self.tap.step, self.name, self.bias is not None and self.bias.requires_grad
         due = {"dgrad": source is not None, "wgrad": self.weight.requires_grad, "bias": trained_bias}

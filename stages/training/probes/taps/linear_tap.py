@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fp8gate.kernels.backends import DelayedState
 from fp8gate.kernels.blocks import amax
 from fp8gate.stages.training.probes import delayed_scales
-from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source
+from fp8gate.stages.training.probes.autograd_graph import GradientDestination, ModuleCall
 from fp8gate.stages.training.probes.gemm_check import Reading, error_and_gain, operand
 from fp8gate.stages.training.probes.ledger import COARSE_ERROR
 from fp8gate.stages.training.probes.taps import declared_recipe
@@ -56,7 +56,7 @@ class LinearTap(Tap):
         scales = {role: state.scale.clone().view(1, 1) for role, state in self._delayed_state().items()}
         if opened(self.layer.weight)[1]:
             scales["weight"] = self.layer.weight._scale.view(1, 1)
-        call.kept = x, x._version, Source.of(x), scales
+        call.kept = x, x._version, GradientDestination.of(x), scales
 
     def leave(self, call: ModuleCall) -> None:
         (x, version, source, scales), weight = call.kept, self.layer.weight

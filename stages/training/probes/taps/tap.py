@@ -6,7 +6,13 @@ from typing import Any, ParamSpec
 
 from torch import Tensor
 
-from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Node, Source, backward_pass, on_input_gradient
+from fp8gate.stages.training.probes.autograd_graph import (
+    GradientDestination,
+    ModuleCall,
+    Node,
+    backward_pass,
+    on_input_gradient,
+)
 from fp8gate.stages.training.probes.dependence import Dependence
 from fp8gate.stages.training.probes.model_ledger import ModelLedger
 from fp8gate.stages.training.probes.operators import OperatorCall, is_being_recorded
@@ -78,7 +84,9 @@ class Step:
             earlier.clear()
             receive(ParameterGradient(local_values(gradient), *(changed[0] if changed else (None, None))))
 
-        return on_input_gradient(Source.of(parameter), nodes, self.guarded(name, after), self.guarded(name, before))
+        return on_input_gradient(
+            GradientDestination.of(parameter), nodes, self.guarded(name, after), self.guarded(name, before)
+        )
 
 
 @dataclass(frozen=True, eq=False)

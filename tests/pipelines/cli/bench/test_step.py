@@ -7,7 +7,7 @@ from fp8gate.conf.decoder import DECODERS
 from fp8gate.kernels.backends.emulated import Emulated
 from fp8gate.pipelines.cli import main
 from fp8gate.stages.tools.bench.step import models
-from fp8gate.stages.tools.capacity.job import Work
+from fp8gate.stages.tools.capacity.job import BlockWork
 
 SMALL = ["bench", "step", "--device=cpu", "--batch=1", "--sequence=32"]
 
@@ -73,7 +73,7 @@ def test_the_counted_work_is_the_models():
     assert sum(each.numel() for each in model.parameters() if each.ndim == 2) == shape.parameters
     with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
         model.blocks[0](torch.ones(2, 8, shape.width, requires_grad=True)).sum().backward()
-    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == Work(shape, 2, 8).gemm_flops
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == BlockWork(shape, 2, 8).gemm_flops
     assert round(DECODERS["llama3-8b"].parameters / 1e9, 2) == 8.03
     assert round(DECODERS["mixtral-8x7b"].parameters / 1e9, 1) == 46.7
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8gate.stages.training.probes.autograd_graph import (
+    GradientDestination,
     ModuleCall,
-    Source,
     after_backward,
     is_custom,
     on_input_gradient,
@@ -44,7 +44,7 @@ class ModuleTap(Tap):
         inputs = [each for each in tensors_in((call.args, call.kwargs)) if each.is_floating_point()]
         named = {f"input {index}" if index else "input": each for index, each in enumerate(inputs)}
         tensors = named | dict(call.module.named_parameters(recurse=False))
-        trained = {name: Source.of(each) for name, each in tensors.items() if each.requires_grad}
+        trained = {name: GradientDestination.of(each) for name, each in tensors.items() if each.requires_grad}
         if call.recording and trained:
             # Its caches would go on pointing at the original.
             copies = self.calls <= max(self.chosen) and not classes_of(call.module, "transformer_engine")
@@ -99,7 +99,7 @@ class _Call:
         if self.custom:
             self.ledger.doubts[CHECK][self.name] = why
 
-    def follow(self, call: ModuleCall, outputs: list[Tensor], sources: Mapping[str, Source]) -> None:
+    def follow(self, call: ModuleCall, outputs: list[Tensor], sources: Mapping[str, GradientDestination]) -> None:
         step = self.tap.step
         if self.twin:
             self._outputs = [sampled(each, 0) if each.numel() else None for each in outputs]

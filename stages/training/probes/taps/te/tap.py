@@ -11,7 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8gate.stages.training.probes.autograd_graph import ModuleCall, Source, on_input_gradient, on_output_gradient
+from fp8gate.stages.training.probes.autograd_graph import (
+    GradientDestination,
+    ModuleCall,
+    on_input_gradient,
+    on_output_gradient,
+)
 from fp8gate.stages.training.probes.ranks.te_sums import TeSums
 from fp8gate.stages.training.probes.taps.tap import Step, Tap
 from fp8gate.stages.training.probes.taps.te.calls import Call, Part, Product, parts_of
@@ -117,7 +122,7 @@ class TeTap(Tap):
         for key, parameter in self.module.named_parameters(recurse=False):
             if parameter.requires_grad:
                 receive = step.guarded(self.name, functools.partial(self._gradient, own, key, parameter))
-                on_input_gradient(Source.of(parameter), call.nodes, receive)
+                on_input_gradient(GradientDestination.of(parameter), call.nodes, receive)
         for node in call.nodes:
             if isinstance(node, torch.autograd.function.BackwardCFunction):
                 node.register_hook(step.guarded(self.name, functools.partial(self._release, own)))

@@ -14,7 +14,7 @@ from fp8gate.pipelines.cli import main
 from fp8gate.pipelines.cli.kernel_flags import load_target
 from fp8gate.stages.conformance.alone.subjects import Subject
 from fp8gate.stages.conformance.sharded.cases import Layer
-from fp8gate.stages.conformance.sharded.check import Job, check_sharded
+from fp8gate.stages.conformance.sharded.check import ShardedCheck, check_sharded
 from fp8gate.stages.conformance.sharded.shards import of_backend, of_function
 from fp8gate.stages.tools.faults.experts import KeepsAmaxToItself
 from fp8gate.stages.training.engines.rank_group import Ranks
@@ -38,7 +38,9 @@ def check(ranks, implementation, recipe="rowwise", backward=True, **fields):
     subject = Subject(
         target="it", recipe=recipe_named(recipe, **fields), device=torch.device("cpu"), accumulations=sums
     )
-    return check_sharded(ranks, Job(implementation=implementation, subject=subject, layer=LAYER, backward=backward))
+    return check_sharded(
+        ranks, ShardedCheck(implementation=implementation, subject=subject, layer=LAYER, backward=backward)
+    )
 
 
 def sample(name):

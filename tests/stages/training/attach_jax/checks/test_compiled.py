@@ -3,7 +3,7 @@ import pytest
 
 from fp8gate.stages.training.attach_jax.checks.compiled import KEEP_CASTS, fp8_gemms, hardware_outcome
 from fp8gate.stages.training.attach_jax.program.survey import Survey
-from fp8gate.stages.training.attach_jax.tracing import Arguments, trace
+from fp8gate.stages.training.attach_jax.tracing import StepArguments, trace
 
 HLO = """
 %fused (p: f8e4m3fn[32,16], q: f8e5m2[16,32]) -> bf16[32,32] {
@@ -35,7 +35,7 @@ def test_only_products_of_fp8_operands_count(line, count):
 )
 def test_widened_gemms_are_emulated_unless_their_casts_may_be_gone(kit, op, flags, status):
     model = kit.Model(getattr(kit, op), getattr(kit, op))
-    traced = trace(kit.step_of(model), Arguments((kit.variables_of(model), kit.batch_of(0)), {}))
+    traced = trace(kit.step_of(model), StepArguments((kit.variables_of(model), kit.batch_of(0)), {}))
     gemms, real = Survey(traced.jaxpr, traced.inputs, traced.outputs).gemms, "bf16[32,32]{1,0} dot(%p, %q)"
     assert hardware_outcome(HLO.replace("LINE", real) * 4, gemms, flags)[0] == status
     assert hardware_outcome(HLO.replace("LINE", real) * 5, gemms, flags)[0] == "pass"

@@ -6,13 +6,13 @@ import optax
 import pytest
 
 from fp8gate.stages.training.attach_jax.program.survey import Survey
-from fp8gate.stages.training.attach_jax.tracing import Arguments, trace
+from fp8gate.stages.training.attach_jax.tracing import StepArguments, trace
 
 E4M3 = jnp.float8_e4m3fn
 
 
 def surveyed(step, *args):
-    traced = trace(step, Arguments(args, {}))
+    traced = trace(step, StepArguments(args, {}))
     return Survey(traced.jaxpr, traced.inputs, traced.outputs)
 
 

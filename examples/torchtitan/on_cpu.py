@@ -66,7 +66,6 @@ def tiny():
     config.tokenizer, config.model_spec.state_dict_adapter = Bytes.Config(), None
     config.dataloader.dataset, config.validator.dataloader.dataset = "train", "held_out"
     config.training.local_batch_size, config.training.seq_len = 4, 64
-    config.training.mixed_precision_param = "float32"
     return config
 
 

@@ -118,9 +118,10 @@ def one_rank_runs(jobs, alone, tmp_path_factory):
 @STAGES
 def test_training_agrees_with_one_rank_and_resumes_exactly(jobs, on_ranks, one_rank_runs, stage, tmp_path):
     rows, findings, _, states = on_ranks(jobs.long_run, stage, REQUEST, tmp_path / "whole")
-    assert {each.check: each.status for each in findings} == dict.fromkeys(
-        ("layers", "audit", "signal", "masters", "scales", "update", "finite", "amax_ranks"), "pass"
-    )
+    checks = ["layers", "audit", "signal", "masters", "scales", "update", "finite", "amax_ranks"]
+    # ZeRO 1 and 2 give the optimiser a flat buffer that starts with whole parameters, which the probes recognise.
+    checks += ["gradient_sums"] * (stage < 3)
+    assert {each.check: each.status for each in findings} == dict.fromkeys(checks, "pass")
     # Rounding differences grow with training, so the yardstick is one rank's own under another split of the batch.
     (expected, *_, ((weights, _),)), (other_rows, *_, ((other_weights, _),)) = one_rank_runs
     assert distance(states[0][0], weights) < distance(other_weights, weights)

@@ -23,8 +23,11 @@ from fp8gate.validation.errors import CannotJudge, one_line
 from fp8gate.validation.findings import Report
 
 
-def launch(arguments: Arguments, call_flow: Callable[[dict[str, Any]], object]) -> Report:
-    """`call_flow` imports the flow, since Prefect reads its settings on import, and calls it with these parameters."""
+def launch(arguments: Arguments, call_flow: Callable[[dict[str, Any]], object], *, tracked: bool = False) -> Report:
+    """`call_flow` imports the flow, since Prefect reads its settings on import, and calls it with these parameters.
+
+    A `tracked` flow writes to MLflow.
+    """
     # Python otherwise spends a second or two at exit on collecting Prefect's and MLflow's objects.
     atexit.register(gc.freeze)
     with rarely_collected(), ExitStack() as stack:
@@ -37,7 +40,7 @@ def launch(arguments: Arguments, call_flow: Callable[[dict[str, Any]], object]) 
         preparation = stack.enter_context(prepare(target, log))
         # A new store's migration runs while Prefect's server is still starting.
         with suppress(CannotJudge):
-            if not os.environ.get("MLFLOW_TRACKING_URI"):
+            if tracked and not os.environ.get("MLFLOW_TRACKING_URI"):
                 open_client()
         stack.enter_context(connected(url, log))
         try:

@@ -37,6 +37,6 @@ def run(args: argparse.Namespace) -> Report:
         validate(**parameters, commit=args.commit, once=args.once, no_evidence=args.no_evidence)
 
     arguments = Arguments.of(args.overrides, args.config, args.repo, args.commit, args.once)
-    report = launch(replace(arguments, no_evidence=args.no_evidence), call_flow)
+    report = launch(replace(arguments, no_evidence=args.no_evidence), call_flow, tracked=True)
     print_summary(report)
     return report

@@ -153,9 +153,11 @@ class ModelLedger(Ledger):
         operands: tuple[Operand, Operand],
         by: Declared | None,
         save: Callable[[], str] = str,
+        wholes: tuple[Tensor, ...] = (),
     ) -> None:
+        """`wholes` are what the operands sample. One NaN anywhere in them may spoil a scale, and so the sample."""
         usual = reading.conforms and reading.gain >= LEAST_GAIN
-        if not (usual or all_finite(*(each.source for each in operands))):
+        if not (usual or all_finite(*(each.source for each in operands), *wholes)):
             return  # The cause lies upstream, or the trainer will skip this step.
         if reading.conforms and reading.agreement is None and gemm == "fprop":
             self._ran_in_16_bits_or_more(name, reading.precision)

@@ -31,7 +31,16 @@ from fp8gate.stages.training.probes.gemm_check import (
 from fp8gate.stages.training.probes.ledger import COARSE_ERROR
 from fp8gate.stages.training.probes.taps.tap import ParameterGradient
 from fp8gate.stages.training.probes.taps.weight_checks import FIRST_ROWS, opened
-from fp8gate.stages.training.probes.tensors import SIDE, Unprobed, all_finite, by_token, is_plain, sampled, spread
+from fp8gate.stages.training.probes.tensors import (
+    SIDE,
+    Unprobed,
+    all_finite,
+    by_token,
+    extremes,
+    is_plain,
+    sampled,
+    spread,
+)
 
 if TYPE_CHECKING:
     from fp8gate.stages.training.probes.taps.linear_tap import LinearTap
@@ -53,6 +62,7 @@ class LinearCall:
         self.turn = tap.ledger.turn + tap.calls - 1
         self._amaxes: dict[str, float] = {}
         self._x_by_token: Operand | None = None
+        self._x_extremes = torch.zeros(2)
         self._x_to_save: Tensor | None = None
         self._dy: Tensor | None = None
         self._weight_by_output: Operand | None = None
@@ -79,7 +89,7 @@ class LinearCall:
             # The case is saved once its gradient is known.
             self._x_to_save = x if ledger.expectation.save and not ledger.problems["layers"] else None
             self._name_stale_weight(y, a)
-        ledger.record(self.name, "fprop", reading, (a, b), self.by)
+        ledger.record(self.name, "fprop", reading, (a, b), self.by, wholes=(x, weight))
         self._require_finite("fprop", y, x, weight, *([] if self.bias is None else [self.bias]))
         if self.tap.calls == 1 and self.by:
             ranges = ranges_of("input", x, a) | ranges_of("weight", weight, b)
@@ -90,7 +100,7 @@ class LinearCall:
         if call.recording:
             kept = self._operand("wgrad", x.T, spread(x.shape[1], ledger.turn), "input")
             cast = kept.cast and replace(kept.cast, data=kept.cast.data.clone())
-            self._x_by_token = Operand(kept.rows, kept.source.clone(), cast)
+            self._x_by_token, self._x_extremes = Operand(kept.rows, kept.source.clone(), cast), extremes(x)
             if "input" in self.scales:
                 self._amaxes = {"input": float(amax(x)), "weight": float(amax(weight))}
 
@@ -175,7 +185,7 @@ class LinearCall:
             return
         dx, a = by_token(dx), self._operand("dgrad", dy, sample(len(dy), self.turn), "gradient")
         reading = self._compare("dgrad", dx[a.rows, b.rows], dy, a, b, None)
-        self.ledger.record(self.name, "dgrad", reading, (a, b), self.by, functools.partial(self._save, dy))
+        self.ledger.record(self.name, "dgrad", reading, (a, b), self.by, functools.partial(self._save, dy), (dy,))
         self._require_finite("dgrad", dx, dy, b.source)
         if f"layers/{self.name}/gradient/amax" not in self.ledger.metrics:
             self.ledger.measure(self.name, ranges_of("gradient", dy, a))
@@ -190,7 +200,7 @@ class LinearCall:
         a = self._operand("wgrad", dy.T, spread(dy.shape[1], ledger.turn), "gradient")
         if "dgrad" not in self._connected and f"layers/{self.name}/gradient/amax" not in ledger.metrics:
             ledger.measure(self.name, ranges_of("gradient", dy, a))
-        sums = self.tap.step.sums
+        sums, wholes = self.tap.step.sums, (dy, self._x_extremes)
         returned = None if gradient.returned is None else sampled(gradient.returned, ledger.turn)
         if gradient.after is not None and gradient.before is not None:
             reading = self._compare("wgrad", gradient.after, dy, a, b, gradient.before)
@@ -203,8 +213,8 @@ class LinearCall:
             got = dy.new_zeros(len(a.source), len(b.source)) if returned is None else returned
             reading = self._compare("wgrad", got, dy, a, b, None)
             if gradient.returned is not None and reading.error <= COARSE_ERROR:
-                self._require_finite("wgrad", gradient.returned, dy, b.source)
-            if not reading.conforms and not reading.error <= COARSE_ERROR and all_finite(dy, b.source):
+                self._require_finite("wgrad", gradient.returned, *wholes)
+            if not reading.conforms and not reading.error <= COARSE_ERROR and all_finite(*wholes):
                 # The layer may hand its wgrad over by a way of its own, or later. The optimiser's gradient will tell.
                 left, right = (each.cast.dequantise() if each.cast else each.source.float() for each in (a, b))
                 sums.replace(self.weight, returned, left @ right.T)
@@ -212,7 +222,7 @@ class LinearCall:
                 sums.suspect(self.weight, functools.partial(self._settle_wgrad, reading, returned is None, saved))
                 return
             sums.count(self.weight, returned)
-        ledger.record(self.name, "wgrad", reading, (a, b), self.by, functools.partial(self._save, dy))
+        ledger.record(self.name, "wgrad", reading, (a, b), self.by, functools.partial(self._save, dy), wholes)
 
     def _settle_wgrad(self, reading: Reading, missing: bool, saved: str, arrived: bool) -> None:
         if arrived:

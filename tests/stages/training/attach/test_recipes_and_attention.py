@@ -285,3 +285,22 @@ def test_wgrads_of_zero_are_not_taken_for_clipping(loop, monkeypatch):
     monkeypatch.setattr(product, "backward", staticmethod(zeroed))
     model = on_torchao("rowwise_with_gw_hp")
     assert judged(loop, model, attach(model))[0] == "fail"
+
+
+@pytest.mark.parametrize("place", [(0, 0), (1, 1), (62, 301), (63, 510)])
+@pytest.mark.parametrize("spoilt", ["input", "gradient"])
+def test_a_nan_outside_the_sample_is_not_blamed_on_the_layer_whose_scale_it_spoils(spoilt, place):
+    """A pipeline infers its shapes on memory that was never written, and a skipped step may overflow in one row."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(512, 512, bias=False))
+    convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+    with attach(model) as attachment:
+        for is_spoilt in (True, False):
+            tensors = {"input": torch.randn(64, 512), "gradient": torch.randn(64, 512)}
+            if is_spoilt:
+                tensors[spoilt][place] = torch.nan
+            optimiser.zero_grad()
+            model(tensors["input"].requires_grad_()).backward(tensors["gradient"])
+        optimiser.step()
+    assert [each.message for each in attachment.report().findings if each.status not in ("pass", "warn")] == []

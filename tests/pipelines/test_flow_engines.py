@@ -177,7 +177,9 @@ def test_a_process_work_pool_runs_served_commits_and_the_documented_deployment(p
         )
 
     def ended(deployment):
-        (found,) = served.post("/deployments/filter", json={"deployments": {"name": {"any_": [deployment]}}}).json()
+        # Other tests leave deployments of the same name in this database.
+        query = {"deployments": {"name": {"any_": [deployment]}}, "work_pools": {"name": {"any_": ["gpus"]}}}
+        (found,) = served.post("/deployments/filter", json=query).json()
         runs = served.post("/flow_runs/filter", json={"flow_runs": {"deployment_id": {"any_": [found["id"]]}}}).json()
         return [each for each in runs if each["end_time"]]
 
@@ -201,6 +203,8 @@ def test_a_process_work_pool_runs_served_commits_and_the_documented_deployment(p
         (run,) = project.wait_for(lambda: ended("own"))
         assert (run["state_name"], run["state"]["message"][:14]) == ("Passed", "Already judged")
     finally:
+        # Prefect's worker turns SIGTERM into Ctrl-C, which it ignores if pytest does.
+        worker.kill()
+        serve.terminate()
         for process in (serve, worker):
-            process.terminate()
             process.communicate(timeout=120)

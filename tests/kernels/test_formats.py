@@ -45,6 +45,9 @@ def test_every_code_is_decoded_as_ml_dtypes_does(name):
     expected, facts = CODES.numpy().view(ORACLES[name]).astype(np.float32), ml_dtypes.finfo(ORACLES[name])
     np.testing.assert_array_equal(decode(CODES, name).numpy(), expected)
     np.testing.assert_array_equal(decode(CODES.view(8, 32).T, name).numpy(), expected.reshape(8, 32).T)
+    pairs = torch.cartesian_prod(CODES, CODES)
+    for codes in (pairs, pairs[1:, 0], CODES[1:], CODES[1:-1], CODES[7], CODES[:0], CODES[3].expand(3, 5)):
+        np.testing.assert_array_equal(decode(codes, name).numpy(), expected[codes.numpy()], strict=True)
     assert (FORMATS[name].largest, FORMATS[name].smallest) == (float(facts.max), float(facts.smallest_subnormal))
 
 

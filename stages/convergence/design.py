@@ -43,9 +43,10 @@ def resume_request(config: Config, seed: int) -> Request:
 
 def requests_for(config: Config, whole_pairs: dict[str, int], seeds: Sequence[int]) -> list[Request]:
     """All arms of one look. `whole_pairs` says by recipe for how many of the first seeds a whole run is trained."""
-    requests = pair_requests((), seeds, config.train.steps)
-    for name, count in whole_pairs.items():
-        requests += [Request(name, seed, config.train.steps) for seed in seeds[:count]]
+    steps = config.train.steps
+    requests = [Request(name, seed, steps) for name, count in whole_pairs.items() for seed in seeds[:count]]
+    # In a small model the baselines are the shortest arms, so workers wait least for each other if these come last.
+    requests += pair_requests((), seeds, steps)
     if uses_forks(config):
         requests += [*fork_requests(config, list(whole_pairs), seeds), resume_request(config, seeds[0])]
     return requests

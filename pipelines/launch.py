@@ -11,11 +11,11 @@ from typing import Any
 
 import httpx
 
-from fp8gate.pipelines.preparation import prepare
+from fp8gate.pipelines.preparation import load_other_workers, prepare
 from fp8gate.pipelines.runtime.garbage import rarely_collected
 from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk
 from fp8gate.pipelines.runtime.housekeeping import flow_log
-from fp8gate.pipelines.runtime.prefect_server import await_records, connected, prefect_server
+from fp8gate.pipelines.runtime.prefect_server import await_records, connected, prefect_server, starts_slowly
 from fp8gate.pipelines.target import Arguments, open_target
 from fp8gate.pipelines.tracking.tracker import open_client
 from fp8gate.validation.credentials import redacted
@@ -36,12 +36,15 @@ def launch(arguments: Arguments, call_flow: Callable[[dict[str, Any]], object], 
         target, home = stack.enter_context(open_target(arguments)), make_home()
         stack.enter_context(naming_a_full_disk(home))
         log = stack.enter_context(flow_log())
+        has_to_wait = starts_slowly(home)
         url = stack.enter_context(prefect_server(home, log))
         preparation = stack.enter_context(prepare(target, log))
         # A new store's migration runs while Prefect's server is still starting.
         with suppress(CannotJudge):
             if tracked and not os.environ.get("MLFLOW_TRACKING_URI"):
                 open_client()
+        if has_to_wait:
+            load_other_workers(preparation)
         stack.enter_context(connected(url, log))
         try:
             # Prefect stores the parameters. The flow's work is prepared from those with their credentials.

@@ -11,7 +11,7 @@ from uuid import UUID
 
 from fp8gate.conf.schema import Config
 from fp8gate.pipelines.first_arms import with_missing_files
-from fp8gate.pipelines.jobs.engine import survey
+from fp8gate.pipelines.jobs.engine import load_libraries, survey
 from fp8gate.pipelines.runtime.home import make_home, naming_a_full_disk, switch_off_telemetry
 from fp8gate.pipelines.runtime.housekeeping import flow_log
 from fp8gate.pipelines.runtime.progress import Meter
@@ -82,6 +82,18 @@ def prepare(target: Target, log: Path) -> Iterator[Preparation]:
             yield preparation
         finally:
             _AHEAD.reset(token)
+
+
+def load_other_workers(preparation: Preparation) -> None:
+    """On a CPU, start the workers that the flow will want, and wait until they have imported torch."""
+    config, workers = preparation.target.config, preparation.workers
+    if preparation.setup.hardware["device"] != "cpu" or config.cluster.address or not config.engine.built_in_loop:
+        return
+    count = workers.spread("cpu", config.engine.ranks, config.workers)
+    # The newest workers are the first to be given a job. What goes wrong in one is reported by its first real job.
+    with ThreadPoolExecutor(count) as threads:
+        for _ in range(count - 1):
+            threads.submit(workers.call, preparation.meter.advance, load_libraries)
 
 
 def introduction(target: Target, setup: Setup, evidence: Evidence) -> str:

@@ -1,5 +1,6 @@
 """In a worker: opening the engine, surveying the machine, and running a stage's job."""
 
+import importlib
 from pathlib import Path
 
 from fp8gate.conf.schema import Config
@@ -26,6 +27,11 @@ def engine_for(config: Config, setup: Setup | None = None) -> Engine:
     if setup:
         _engine.require_unchanged(setup, WorkingFiles())
     return _engine
+
+
+def load_libraries(advance: Advance) -> None:
+    with rarely_collected():
+        importlib.import_module("fp8gate.stages.training.engines.local")
 
 
 def survey(advance: Advance, config: Config, out_of_bounds: Path | None = None) -> Setup:

@@ -22,6 +22,7 @@ from fp8gate.validation.errors import CannotJudge
 STARTUP_SECONDS = 300
 """A first start migrates the database, which takes 15 s on an idle machine and far longer on a busy one."""
 RECORDING_SECONDS = 20
+DATABASE = Path("prefect", "prefect.db")
 QUIET = {"PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL", "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false"}
 
 
@@ -63,6 +64,11 @@ def prefect_server(home: Path, log: Path, address: tuple[str, int] | None = None
         # SQLite commits are atomic, and `await_records` has seen the last of them.
         server.kill()
         server.join()
+
+
+def starts_slowly(home: Path) -> bool:
+    """Whether the server that is about to be started has its database to make."""
+    return not os.environ.get("PREFECT_API_URL") and not (home / DATABASE).exists()
 
 
 @contextmanager
@@ -123,6 +129,10 @@ def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -
     os.environ.setdefault("PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT", "false")
     os.environ.setdefault("PREFECT_SERVER_UI_API_URL", "/api")
     os.environ.setdefault("PREFECT_SERVER_UI_STATIC_DIRECTORY", str(home / "prefect" / "pages"))
+    if not origin:
+        # No flow here uses blocks. Left on, the memo would tell a later whole server that they are registered.
+        for key in ("PREFECT_SERVER_REGISTER_BLOCKS_ON_START", "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION"):
+            os.environ.setdefault(key, "false")
     import asyncio
 
     import uvicorn
@@ -133,7 +143,7 @@ def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -
             uvicorn.Config(create_app(ephemeral=not origin, final=True), log_level="error", lifespan="on")
         )
         vars(server)["capture_signals"] = nullcontext
-        with first_start(home / "prefect" / "prefect.db"):
+        with first_start(home / DATABASE):
             serving = asyncio.create_task(server.serve([listener]))
             while not (server.started or serving.done()):
                 await asyncio.sleep(0.05)

@@ -10,7 +10,7 @@ from prefect import State, flow
 
 from fp8gate.pipelines.prefect_records import ProgressRecord, attach, log_findings, name_the_run, state_of
 from fp8gate.pipelines.preparation import Preparation, introduction, prepared
-from fp8gate.pipelines.publish import conclude
+from fp8gate.pipelines.publish import conclude, record_any_failure
 from fp8gate.pipelines.runtime.home import make_home
 from fp8gate.pipelines.session import Session, current_session, subflow
 from fp8gate.pipelines.target import Arguments
@@ -81,6 +81,7 @@ def judge_stage(stage: str) -> State[Any]:
             earlier, earlier_errors = list(findings), len(errors)
             findings += open_stage(stage).judge(session, earlier)
             _record_skipped(session, stage)
+            record_any_failure(session)
             log_findings(report := Report(findings[len(earlier) :], errors[earlier_errors:]))
             return report
 

@@ -28,7 +28,7 @@ from fp8gate.pipelines.tracking.tracker import Tracker, patiently
 from fp8gate.validation.atomic_files import write_text
 from fp8gate.validation.credentials import redact, redacted
 from fp8gate.validation.errors import CannotJudge, one_line
-from fp8gate.validation.findings import Finding, Report
+from fp8gate.validation.findings import Finding, Report, Verdict
 from fp8gate.validation.gate.policy import ran_ignored_code
 from fp8gate.validation.report import GemmErrors, Outcome, PastFlow, render_html, render_junit, render_markdown
 from fp8gate.validation.report.flow_facts import ArmEntry, FlowFacts
@@ -52,6 +52,15 @@ def conclude(session: Session) -> Report:
             session, "write the reports", lambda: report.extra.update(reports=str(publish(report, session, tracker)))
         )
     return report
+
+
+def record_any_failure(session: Session) -> None:
+    """After each stage, so that a cancel, a timeout or a later crash cannot erase what it found."""
+    tracker = session.tracker
+    if tracker and tracker.counts and session.report.verdict is Verdict.FAIL:
+        _note_ignored_code(session, tracker)
+        _, evidence = flow_evidence.observed(session.setup, tracker.evidence, session.arms.values())
+        tracker.record_failure(evidence.concluded(Report.from_json(redacted(session.report.to_json()))))
 
 
 def _note_ignored_code(session: Session, tracker: Tracker) -> None:

@@ -211,7 +211,7 @@ def as_tag(value: Mapping[str, Any]) -> str:
 
 
 class Tracker:
-    """One flow's runs. The parent holds no verdict until `finish`, so an unfinished flow is never evidence.
+    """One flow's runs. The parent holds no pass until `finish`, so an unfinished flow can only count as a failure.
 
     Training goes on while MLflow is away, and `finish` sends what it missed.
     """
@@ -263,6 +263,13 @@ class Tracker:
             self._unsent.append(arm)
             if there:
                 self._send_arms()
+
+    def record_failure(self, evidence: Evidence) -> None:
+        """That of a flow that goes on. It stands if the flow never reaches `finish`."""
+        outbox.keep(self.run_id, concluded := as_tag(evidence.to_json()))
+        with self._if_there() as there:
+            if there:
+                self._conclude(self.run_id, concluded, Verdict.FAIL)
 
     def finish(self, report: Report) -> None:
         """A failure is recorded first, so that it stands even if the rest cannot be written, and a pass last."""

@@ -20,6 +20,7 @@ from fp8gate.pipelines.runtime.prefect_server import await_records
 from fp8gate.pipelines.settings import load_config
 from fp8gate.pipelines.tracking import history
 from fp8gate.pipelines.workers.local import WorkerLost, Workers
+from fp8gate.stages.protocol import open_stage
 from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import LADDER, ArmWriter
 from fp8gate.validation.errors import CannotJudge
@@ -248,6 +249,23 @@ def test_run_and_gate_say_what_was_judged_and_a_crash_holds_back_its_own_recipe_
     assert project.main("gate", "--repo", "one", "--policy", project.policy) == 3
     project.policy.write_text(project.policy.read_text().replace("delayed", "rowwise"))
     assert project.gate("--policy", project.policy) == 3
+
+
+@pytest.mark.parametrize("stage", ["conformance", "convergence"])
+@pytest.mark.parametrize("no_evidence", [False, True])
+def test_a_failure_stands_when_a_later_stage_ends_the_flow(run, project, monkeypatch, stage, no_evidence):
+    from fp8gate.pipelines.flow import validate
+
+    project.commit("device: cpu", notes=uuid4().hex)
+    project.policy.write_text("profile: smoke\nleast_steps: 40\nleast_probes: 2\n")
+    run(MadeUpWorkers())
+    assert project.gate("--policy", project.policy) == 0
+    faults = {"failing": ["conformance of rowwise"]} if stage == "conformance" else {"gaps": {"rowwise": [4, 4.1] * 4}}
+    monkeypatch.setattr(preparation, "open_workers", lambda *_: MadeUpWorkers(**faults))
+    monkeypatch.setattr(type(open_stage("stability")), "judge", lambda *_: 1 / 0)
+    with project.here():
+        assert validate(SETTINGS, no_evidence=no_evidence, return_state=True).is_crashed()
+    assert project.gate("--policy", project.policy) == (0 if no_evidence else 1)
 
 
 def test_an_edit_before_the_survey_gives_no_evidence_for_the_commit(run, project):

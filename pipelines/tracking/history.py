@@ -36,6 +36,7 @@ from fp8gate.validation.report import PastFlow
 from fp8gate.validation.stage_names import CONVERGENCE, THROUGHPUT
 
 RUN_ID = re.compile(r"[0-9a-f]{32}")
+REPORT = "report.json"
 PAGE = 100
 TREND_FLOWS = 30
 LONGEST_REASON = 2000
@@ -110,9 +111,14 @@ def read_flow(run_id: str) -> Recorded:
 
 def read_report(run_id: str) -> bytes:
     """The JSON report of a finished flow."""
-    read_flow(run_id)
+    evidence, client = read_flow(run_id).evidence, open_client()
     with reaching_mlflow(), tempfile.TemporaryDirectory() as folder:
-        return Path(open_client().download_artifacts(run_id, "report.json", folder)).read_bytes()
+        if evidence.verdict == Verdict.FAIL and all(each.path != REPORT for each in client.list_artifacts(run_id)):
+            raise CannotJudge(
+                f"flow {run_id} failed ({evidence.reason}) and has no report here, since it has not finished or ran "
+                "on another machine; run it again, or name another flow"
+            )
+        return Path(client.download_artifacts(run_id, REPORT, folder)).read_bytes()
 
 
 def decide(flow: Recorded, kind: str, reason: str, by: str | None) -> Decision:

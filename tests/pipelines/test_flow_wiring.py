@@ -253,7 +253,7 @@ def test_run_and_gate_say_what_was_judged_and_a_crash_holds_back_its_own_recipe_
 
 @pytest.mark.parametrize("stage", ["conformance", "convergence"])
 @pytest.mark.parametrize("no_evidence", [False, True])
-def test_a_failure_stands_when_a_later_stage_ends_the_flow(run, project, monkeypatch, stage, no_evidence):
+def test_a_failure_stands_when_a_later_stage_ends_the_flow(run, project, monkeypatch, capsys, stage, no_evidence):
     from fp8gate.pipelines.flow import validate
 
     project.commit("device: cpu", notes=uuid4().hex)
@@ -266,6 +266,8 @@ def test_a_failure_stands_when_a_later_stage_ends_the_flow(run, project, monkeyp
     with project.here():
         assert validate(SETTINGS, no_evidence=no_evidence, return_state=True).is_crashed()
     assert project.gate("--policy", project.policy) == (0 if no_evidence else 1)
+    assert project.main("diff", "HEAD", "HEAD") == (0 if no_evidence else 2)
+    assert ("has no report here" in " ".join(capsys.readouterr().err.split())) != no_evidence
 
 
 def test_an_edit_before_the_survey_gives_no_evidence_for_the_commit(run, project):

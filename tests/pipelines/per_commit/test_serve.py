@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -18,6 +19,8 @@ pytestmark = pytest.mark.slow
 SECRET = "s3cret-pass"
 BRANCH = "=1+1\"'<i>&amp;"
 SUBJECT = "--=<img src=x onerror=document.title='run'> \"quoted\" https://me:s3cret-pass@example.invalid/x"
+NIGHTLY = f"0 {(time.gmtime().tm_hour + 12) % 24} * * *"
+"""Half a day away, so that no nightly flow starts during the tests."""
 LAYER = "=<script>document['title']='run'</script>\""
 HOSTILE_LAYER = f"""
 from helper import DGRAD_GAIN
@@ -44,7 +47,8 @@ def day(new_project, mlflow_server):
     good = [project.commit(message=SUBJECT, notes=str(n)) for n in range(4)][-1]
     output = project.folder / "serve.txt"
     with output.open("w") as file:
-        serve = project.spawn("serve", "profile=smoke", "--port=0", "--interval=0.5", stdout=file, stderr=file)
+        flags = ("--port=0", "--interval=0.5", f"--nightly={NIGHTLY}")
+        serve = project.spawn("serve", "profile=smoke", *flags, stdout=file, stderr=file)
 
     def told(pattern):
         def look():
@@ -96,7 +100,9 @@ def test_both_flows_start_by_themselves_and_the_gate_tells_them_apart(day):
 
 def test_prefect_holds_the_deployments_and_no_commit_is_judged_twice(day):
     schedules = {each["name"]: [one["schedule"]["cron"] for one in each["schedules"]] for each in day.deployments}
-    assert schedules == {"commit": [], "nightly": ["0 2 * * *"], "release": []}
+    assert schedules == {"commit": [], "nightly": [NIGHTLY], "release": []}
+    usage = subprocess.check_output([sys.executable, "-m", "fp8gate", "serve", "--help"], text=True)
+    assert "(default: '0 2 * * *')" in " ".join(usage.split())
     requests = [each["state_name"] for each in day.flow_runs if each["deployment_id"] and not each["auto_scheduled"]]
     assert sorted(requests) == ["Crashed", "Failed", "Passed", "Passed"]
     others = [each for each in day.flow_runs if not each["deployment_id"]]

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from fp8gate.stages.training import environment
 from fp8gate.stages.training.attach import provenance
 from fp8gate.stages.training.attach.degrade import degrade
-from fp8gate.stages.training.attach.model_calls import Arguments, OutermostCall, unwrapped
+from fp8gate.stages.training.attach.model_calls import Arguments, OutermostCall, is_inferring_shapes, unwrapped
 from fp8gate.stages.training.attach.optimiser_steps import OptimiserSteps
 from fp8gate.stages.training.attach.reporting import Publisher, order_and_folder, record_from
 from fp8gate.stages.training.attach.step_clock import Clock
@@ -71,6 +71,10 @@ def attach(
     ends = [f"{plain_name(block)}.*" for block in ends_of(models, *order.blocks_in_bf16)]
     order = replace(order, attention=[*order.attention, *named], exclude=[*order.exclude, *ends])
     return Attachment(models, order, folder)
+
+
+def _is_training_pass() -> bool:
+    return torch.is_grad_enabled() and not is_being_recorded() and not is_inferring_shapes()
 
 
 class Attachment:
@@ -164,8 +168,7 @@ class Attachment:
         return self._steps + self._forward_seen
 
     def _before(self, entry: OutermostCall, arguments: Arguments) -> None:
-        inspector, training, step = self._inspector, torch.is_grad_enabled(), self._steps + 1
-        training, begins = training and not is_being_recorded(), False
+        inspector, training, step, begins = self._inspector, _is_training_pass(), self._steps + 1, False
         if training and not self._forward_seen:
             self._end_probe()
             inspector.end()
@@ -200,7 +203,7 @@ class Attachment:
             if entry.wrapped:
                 passes.leave(entry.model, output)
             passes.step.paused = False
-        if self._forward_seen and torch.is_grad_enabled() and not is_being_recorded():
+        if self._forward_seen and _is_training_pass():
             with self._ledger.probing("the model's output"):
                 self._inspector.weights.see_output(self._steps + 1, output)
 

@@ -1,6 +1,8 @@
 """Noticing each call of the whole model, also where `torch.compile` hides its hooks."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+PIPELINE_STAGES, SHAPE_INFERENCE = "torch.distributed.pipelining.stage", "_forward_metadata_inference"
 _entries: dict[nn.Module, "OutermostCall"] = {}
 """The hooks look their entry up here, so that a copy or a pickle of the model carries none."""
 
@@ -18,6 +21,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
     while isinstance(model, OptimizedModule | DistributedDataParallel):
         model = model.get_submodule("_orig_mod" if isinstance(model, OptimizedModule) else "module")
     return model
+
+
+def is_inferring_shapes() -> bool:
+    """Whether a pipeline makes this call only to learn its shapes. It does so with gradients, on unwritten memory."""
+    frames = traceback.walk_stack(None) if PIPELINE_STAGES in sys.modules else ()
+    return any(frame.f_code.co_name == SHAPE_INFERENCE for frame, _ in frames)
 
 
 class OutermostCall:

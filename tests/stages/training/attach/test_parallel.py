@@ -4,7 +4,12 @@ import importlib
 from pathlib import Path
 
 import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed import pipelining
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
+from fp8gate import attach
 from fp8gate.stages.training.engines.rank_group import Ranks
 
 ACROSS_RANKS = {"shared_scales", "rank_sums", "replicas"}
@@ -94,3 +99,28 @@ def test_a_fault_in_gathering_fails_with_its_layer(four, fault, check, place, ca
     message = with_status(four("findings", "tensorwise", fault)[0], "fail")[check]
     assert message.startswith(place)
     assert cause in message
+
+
+@pytest.mark.parametrize("unwritten", [1e-42, 1e-25, float("nan")])
+def test_the_call_in_which_a_pipeline_infers_its_shapes_is_no_training_pass(monkeypatch, unwritten):
+    def filled(*args, empty=torch.empty_strided, **kwargs):
+        tensor = empty(*args, **kwargs)
+        return tensor.fill_(unwritten) if tensor.is_floating_point() else tensor.zero_()
+
+    monkeypatch.setattr(torch, "empty_strided", filled)
+    torch.manual_seed(0)
+    chunks = [nn.Sequential(nn.Linear(64, 64, bias=False), nn.GELU()) for _ in range(2)]
+    for chunk in chunks:
+        convert_to_float8_training(chunk, config=Float8LinearConfig(emulate=True))
+    optimiser = torch.optim.SGD(nn.ModuleList(chunks).parameters(), lr=0.1)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        stages = [pipelining.PipelineStage(chunk, index, 2, torch.device("cpu")) for index, chunk in enumerate(chunks)]
+        schedule = pipelining.ScheduleLoopedBFS(stages, 2, loss_fn=nn.functional.mse_loss)
+        with attach(chunks) as attachment:
+            schedule.step(torch.randn(64, 64), target=torch.randn(64, 64))
+            optimiser.step()
+    finally:
+        distributed.destroy_process_group()
+    assert_pass([attachment.report()], {"gradient_sums"})
+    assert attachment._tokens == 64

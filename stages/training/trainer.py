@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import torch
@@ -25,11 +24,9 @@ T = TypeVar("T")
 Watcher = Callable[[], AbstractContextManager[object]]
 """Entered around the forward and backward pass of a step's first micro-batch."""
 FUSED_REHEARSALS = 4
-"""The GEMMs inside a fused module cannot be seen from outside. Each FP8 pass primes one more of them in a row."""
+"""The GEMMs inside a fused module or attention cannot be seen from outside. Each FP8 pass primes one more in a row."""
 EVALUATION_SEED = 2**32
 """Outside the range of the arms' seeds, so that a loss that draws noise is evaluated alike in all of them."""
-ATTENTION_REHEARSALS = 4
-"""Each shows delayed attention one more true amax: of the output's gradient, of the logits', and of the inputs'."""
 
 
 class Trainer:
@@ -83,14 +80,11 @@ class Trainer:
         with recording_amaxes(bf16) as seen, self.precision.in_bf16():
             self._rehearse()
         largest = {name: [max(map(float, each), default=0.0) for each in both] for name, both in seen.items()}
-        for _ in range(ATTENTION_REHEARSALS if conversion.attention and not conversion.backend.emulated else 0):
-            # Under BF16 layers, whose gradients do not depend on scales that are not there yet.
-            self.precision.use(replace(conversion, layers={}))
-            self._rehearse()
-        self.precision.use(conversion)
         largest = self.priming_amaxes(largest)
         conversion.backend.prime({conversion.layers[name]: (x, dy) for name, (x, dy) in largest.items()})
-        for _ in range(FUSED_REHEARSALS if self.precision.layout.fused else 0):
+        # Transformer Engine updates attention's backward scales only in the backward pass of one of its linear layers.
+        fused = self.precision.layout.fused or (conversion.attention and not conversion.backend.emulated)
+        for _ in range(FUSED_REHEARSALS if fused else 0):
             self._rehearse()
 
     def priming_amaxes(self, seen: dict[str, list[float]]) -> dict[str, list[float]]:

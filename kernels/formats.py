@@ -69,7 +69,7 @@ def encode(x: Tensor, name: str) -> Tensor:
     x = _narrow_to_odd(x.detach()) if x.dtype == torch.float64 else x.detach().float()
     # torch versions disagree on overflow, so the cast is never shown any.
     clamped = x.clamp(-target.largest, target.largest)
-    if x.is_cpu and x.sum().isfinite():
+    if is_surely_finite(x):
         return clamped.to(target.dtype).view(torch.uint8)
     infinity = x if target.has_infinity else math.nan
     return torch.where(x.isinf(), infinity, clamped).to(target.dtype).view(torch.uint8)
@@ -86,6 +86,11 @@ def decode(codes: Tensor, name: str) -> Tensor:
         return decode(codes.T, name).T
     # A table is several times faster than torch's own cast on a CPU.
     return _values(source).index_select(0, codes.reshape(-1).int()).view(codes.shape)
+
+
+def is_surely_finite(x: Tensor) -> bool:
+    """A quick look that spares a CPU the slow handling of infinities. A GPU would have to wait for it."""
+    return x.is_cpu and math.isfinite(x.sum().item())
 
 
 def encode_e8m0(x: Tensor) -> Tensor:

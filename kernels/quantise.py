@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8gate.kernels.blocks import block_amax, times_grid
-from fp8gate.kernels.formats import decode, encode, format_named, format_of
+from fp8gate.kernels.formats import decode, encode, format_named, format_of, is_surely_finite
 from fp8gate.kernels.recipes import Recipe
 from fp8gate.kernels.scales import FLOAT32_LARGEST, scale_for
 
@@ -53,9 +53,9 @@ def quantise(x: Tensor, recipe: Recipe, role: str, scale: Tensor | None = None) 
     if scale is None:
         scale = scale_for(block_amax(x, recipe.block(role)), recipe, role)
         scaled = times_grid(x, scale)
-    else:
+    elif not is_surely_finite(scaled := x * scale):
         # A stale scale can push a finite value past float32; it must still saturate.
-        scaled = torch.where(x.isinf(), x, (x * scale).clamp_(-FLOAT32_LARGEST, FLOAT32_LARGEST))
+        scaled = torch.where(x.isinf(), x, scaled.clamp_(-FLOAT32_LARGEST, FLOAT32_LARGEST))
     target = format_named(recipe.format(role))
     return Quantised(encode(scaled, target.name).view(target.dtype), scale.reciprocal())
 

@@ -47,7 +47,8 @@ def test_it_conforms_alone():
     finally:
         backend.close()
     print(*(f"{each.status} {each.check} {each.value} {each.message}" for each in report.findings), sep="\n")
-    assert not bad(report.findings) and not report.errors
+    assert not bad(report.findings)
+    assert not report.errors
     assert {each.check for each in report.findings if each.status == "pass"} >= {"output", "dq", "dk", "dv"}
 
 

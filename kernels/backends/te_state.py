@@ -15,6 +15,8 @@ from fp8gate.kernels.backends.te_experts import FirstExpert
 ALLOW_PICKLES = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 """From 2.16.1 on, Transformer Engine refuses its own delayed state unless this is 1. It reads it at each load."""
 RECIPE_MODULE = "transformer_engine.common.recipe"
+STORAGE_LOADERS = {("torch.storage", "_load_from_bytes"), ("megatron.core.safe_globals", "safe_load_from_bytes")}
+"""Importing Megatron puts the second in the place of the first."""
 TENSOR_PARTS = {("torch._utils", "_rebuild_tensor_v2"), ("collections", "OrderedDict")}
 
 
@@ -41,7 +43,7 @@ def load_state(module: nn.Module, state: Mapping[str, Any]) -> None:
 
 class _ScalesOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch.storage", "_load_from_bytes"):
+        if (module, name) in STORAGE_LOADERS:
             return lambda content: torch.load(io.BytesIO(content), weights_only=True)
         if (module, name) == ("builtins", "getattr"):
             return _enum_member

@@ -1,4 +1,5 @@
 import enum
+import io
 import os
 import pickle
 import sys
@@ -70,3 +71,18 @@ def test_a_state_that_would_call_anything_else_is_refused(tmp_path):
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
         load_state(Linear(), Linear(MakesAFolder()).state_dict())
     assert not (tmp_path / "made").exists()
+
+
+def test_delayed_state_loads_where_megatron_has_replaced_torchs_loader_of_storages(monkeypatch):
+    def safe_load_from_bytes(content):
+        return torch.load(io.BytesIO(content), weights_only=True)
+
+    safe_load_from_bytes.__module__ = name = "megatron.core.safe_globals"
+    safe_load_from_bytes.__qualname__ = safe_load_from_bytes.__name__
+    for each in ("megatron", "megatron.core", name):
+        monkeypatch.setitem(sys.modules, each, types.SimpleNamespace(safe_load_from_bytes=safe_load_from_bytes))
+    monkeypatch.setattr(torch.storage, "_load_from_bytes", safe_load_from_bytes)
+    state = Linear(torch.tensor([2.0])).state_dict()
+    assert name.encode() in state["_extra_state"].numpy().tobytes()
+    load_state(fresh := Linear(), state)
+    assert fresh.held == 2

@@ -31,6 +31,7 @@ from fp8gate.stages.training.probes.operators import is_being_recorded
 from fp8gate.stages.training.probes.optimiser.rank_exchange import rank_and_count
 from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
 from fp8gate.stages.training.probes.taps.declared_recipe import ATTENTION, is_plain_layer, te_kind
+from fp8gate.stages.training.probes.tensors import spread
 from fp8gate.validation.attestation import Order, Record
 from fp8gate.validation.findings import Finding, Report, Status
 from fp8gate.validation.stage_names import CONVERGENCE
@@ -40,6 +41,8 @@ INTERVAL = 2000
 EXCLUDE = ("*head", "output", "*embed*", "*router*", "*.gate")
 PROBES_KEPT = 1000
 """The latest probed steps whose telemetry a record holds."""
+BATCH_ELEMENTS = 1 << 20
+"""Of the first batch, whose digest shows whether two arms begin with the same data."""
 MOST_PASSES = 256
 """That are probed in one step, so that a loop which never updates is not probed for ever."""
 LONGEST_WAIT = 20
@@ -215,7 +218,8 @@ class Attachment:
             if self._first_batch is None:
                 self._first_batch = ""
                 with self._ledger.probing("the first batch"):
-                    self._first_batch = hashlib.sha256(batch.detach().double().cpu().numpy().tobytes()).hexdigest()
+                    some = batch.detach().flatten()[spread(batch.numel(), 0, BATCH_ELEMENTS)]
+                    self._first_batch = hashlib.sha256(some.double().cpu().numpy().tobytes()).hexdigest()
 
     def _after_optimiser(self, optimiser: torch.optim.Optimizer) -> None:
         inspector, was_awaited = self._inspector, self._inspector.awaits_optimiser or self._awaited

@@ -1,5 +1,8 @@
 """Transformer Engine's `fp8_dpa`, alone and inside a built-in model."""
 
+import math
+import re
+
 import pytest
 import torch
 
@@ -13,6 +16,8 @@ from fp8gate.stages.conformance.in_model.invariants import check_model
 from fp8gate.stages.training.engines.local import LocalEngine
 
 pytestmark = pytest.mark.gpu
+PROBABILITIES = 8
+"""Their slot among the forward scales."""
 
 
 def bad(findings):
@@ -27,7 +32,7 @@ def in_the_model(*overrides):
     return {each.check: each for each in findings}
 
 
-def test_it_conforms_alone():
+def alone(largest_probability_scale):
     te = pytest.importorskip("transformer_engine.pytorch")
     recipe, modules = recipe_named("delayed", attention="fp8", history=1), {}
     backend = open_backend("te", recipe, "cuda")
@@ -37,19 +42,33 @@ def test_it_conforms_alone():
         te.quantization.FP8GlobalStateManager.reduce_and_update_fp8_tensors(forward=False)
         if (sizes := (q.shape[1], q.shape[3], k.shape[1])) not in modules:
             modules[sizes] = TeAttention(recipe, te, *sizes)
+        if state := modules[sizes].fused.fp8_meta.get("scaling_fwd"):
+            state.scale[PROBABILITIES].clamp_(max=largest_probability_scale)
         with backend.autocast():
             return modules[sizes](q, k, v, causal)
 
     try:
-        report = check_attention(
+        return check_attention(
             attention, Subject(target="te", recipe=recipe, device=torch.device("cuda"), accumulations={})
         )
     finally:
         backend.close()
-    print(*(f"{each.status} {each.check} {each.value} {each.message}" for each in report.findings), sep="\n")
-    assert not bad(report.findings)
-    assert not report.errors
-    assert {each.check for each in report.findings if each.status == "pass"} >= {"output", "dq", "dk", "dv"}
+
+
+@pytest.mark.parametrize(
+    ("largest_probability_scale", "case", "gain", "cases_run"),
+    [(math.inf, "short rows", "0.5", 1), (448, "long rows", "0.96", 7)],
+    ids=["clipped probabilities", "sums without promotion"],
+)
+def test_alone_it_fails_where_it_loses_probability_mass(largest_probability_scale, case, gain, cases_run):
+    """docs/measurements/attention.md gives both causes. A causal mask holds the scale at 448."""
+    if torch.backends.cudnn.version() != 91900:
+        pytest.skip("these were seen with cuDNN 9.19.0")
+    found = {each.check: each for each in alone(largest_probability_scale).findings}
+    assert re.match(f'output in "{case}" .*: {gain}', found["output"].message)
+    for name in ("dq", "dk", "dv"):
+        assert found[name].status == "pass"
+        assert f"({cases_run} case" in found[name].message
 
 
 @pytest.mark.parametrize("heads", [6, 12])

@@ -1,8 +1,11 @@
 """The throughput stage on FP8 hardware."""
 
+import math
+
 import pytest
 
 from fp8gate.pipelines.settings import load_config
+from fp8gate.stages.throughput import time_split
 from fp8gate.stages.throughput.measure import measure_throughput
 from fp8gate.stages.training.engines.local import LocalEngine
 
@@ -12,9 +15,11 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "recipes"), [("native", "[delayed,tensorwise,rowwise,blockwise]"), ("torchao", "[tensorwise,rowwise]")]
 )
-def test_a_missed_speed_up_fails_with_its_cause(backend, recipes):
-    settings = [f"backend={backend}", f"recipes={recipes}", "throughput.rounds=3", "throughput.steps=2"]
-    plan = LocalEngine(load_config(["profile=commit", "model.layers=2", "throughput.least_speedup=3", *settings]))
+def test_a_missed_speed_up_fails_with_its_cause(backend, recipes, monkeypatch):
+    """No figure here may decide, since other tests share the card."""
+    monkeypatch.setattr(time_split, "CREDIBLE_RATIO", math.inf)
+    settings = [f"backend={backend}", f"recipes={recipes}", "throughput.rounds=5", "throughput.steps=2"]
+    plan = LocalEngine(load_config(["profile=commit", "model.layers=2", "throughput.least_speedup=100", *settings]))
     trainer = plan.trainer(plan.config, seed=0, backend=None)
     _, *candidates = measure_throughput(trainer, list(plan.backends.values()))
     assert len(candidates) == len(plan.backends)

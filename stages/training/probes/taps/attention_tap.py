@@ -188,7 +188,7 @@ class AttentionTap(Tap):
 
 
 class TeAttentionTap(AttentionTap):
-    """Transformer Engine's `DotProductAttention`, when its recipe has `fp8_dpa`. This has not run on a GPU."""
+    """Transformer Engine's `DotProductAttention`, when its recipe has `fp8_dpa`."""
 
     def flops(self, call: ModuleCall) -> int:
         layout = call.kwargs.get("qkv_format") or getattr(call.module, "qkv_format", "sbhd")

@@ -19,7 +19,7 @@ PLACEHOLDERS: tuple[str, ...] = (
 )
 PLACEHOLDERS += ("exclude", "bf16_gemms")
 FORK_PLACEHOLDERS = {"save": ("trunk", "forks"), "resume": ("trunk", "fork")}
-PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([a-z_]+)\}")
+PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([a-z_]+|" + "|".join(PLACEHOLDERS) + r")\}")
 """The first group is an escaped one, which stands for itself in single braces."""
 Argument = str | int | float
 

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from fp8gate.conf.command import PLACEHOLDERS
 from fp8gate.pipelines.settings import load_config
-from fp8gate.stages.training.engines.command.arguments import choices_in
+from fp8gate.stages.training.engines.command.arguments import choices_in, filled
 from fp8gate.stages.training.engines.command.arm import order_for
 from fp8gate.validation.arms import Request
 
@@ -37,6 +38,11 @@ def test_init_points_to_tune_whose_settings_pass_the_gate(new_project):
     assert project.gate("--policy", project.policy) == 3
     code, output, _ = fp8gate("run", *report["settings"])
     assert (code, project.gate("--policy", project.policy)) == (0, 0), output
+
+
+@pytest.mark.parametrize("name", PLACEHOLDERS)
+def test_every_placeholder_is_filled_in(name):
+    assert filled(f"--option={{{name}}} {{x2}}", {name: "value"}) == "--option=value {x2}"
 
 
 def test_a_candidates_command_gets_the_choices_and_a_baselines_does_not(tmp_path):

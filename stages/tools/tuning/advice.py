@@ -22,6 +22,12 @@ def advise(search: Search) -> Report:
         floor = f"the gate's default policy asks for {search.least_share:.0%}; lower least_fp8_share in a --policy file"
         message = f"{share:.0%} of the GEMM FLOPs are left in FP8, and {floor}"
         findings.append(Finding(STAGE, "note", chosen.choice.recipe, Status.WARN, message, required=False))
+    if chosen and chosen.choice.alters_a_standard_recipe(search.config):
+        message = (
+            f"the gate's default policy refuses a changed recipe under the name {chosen.choice.recipe}, which your "
+            "trainer is given; set allow_altered_recipes in a --policy file, or give the recipe a name of its own"
+        )
+        findings.append(Finding(STAGE, "note", chosen.choice.recipe, Status.WARN, message, required=False))
     tried = [each for each in trials.known.values() if each.standing is not Standing.UNAVAILABLE]
     stay = advice.status is Status.FAIL
     shipped = None if stay else chosen

@@ -2,12 +2,12 @@
 
 import glob
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from fp8gate.conf.schema import Config
-from fp8gate.kernels.recipes import BF16, NAMED
+from fp8gate.kernels.recipes import BF16, NAMED, RECIPES, Recipe
 from fp8gate.validation.wording import some
 
 PARTS_NAMED = 3
@@ -40,10 +40,26 @@ class Choice:
         recipe = config.recipe | {self.recipe: replace(config.recipe[self.recipe], **gemms)}
         return replace(config, recipes=(self.recipe,), recipe=recipe, layers=layers)
 
+    def name(self, config: Config) -> str:
+        """The gate refuses a standard name on a changed recipe. Another trainer is given the name, so keeps it."""
+        if not (self.gemms and self.recipe in RECIPES and config.engine.built_in_loop):
+            return self.recipe
+        name = "_".join([self.recipe, BF16, *self.gemms])
+        while name in config.recipe:
+            name += "_"
+        return name
+
+    def alters_a_standard_recipe(self, config: Config) -> bool:
+        return bool(self.gemms) and self.name(config) in RECIPES
+
     def values(self, config: Config) -> dict[str, Any]:
         """By dotted key, the settings that make `config` this choice."""
-        values: dict[str, Any] = {"recipes": [self.recipe]}
-        values |= {f"recipe.{self.recipe}.{gemm}": BF16 for gemm in self.gemms}
+        name, fields = self.name(config), dict[str, Any].fromkeys(self.gemms, BF16)
+        if name != self.recipe:
+            recipe = self.applied_to(config).recipe[self.recipe]
+            plain = asdict(Recipe(name=recipe.name, flavour=recipe.flavour))
+            fields = {key: value for key, value in asdict(recipe).items() if value != plain[key]}
+        values: dict[str, Any] = {"recipes": [name]} | dict(_dotted(f"recipe.{name}", fields))
         own, usual = asdict(self.applied_to(config).layers), asdict(config.layers)
         changed = {f"layers.{key}": value for key, value in own.items() if value != usual[key]}
         return values | {key: list(value) if isinstance(value, tuple) else value for key, value in changed.items()}
@@ -52,10 +68,10 @@ class Choice:
         """For `fp8gate run`."""
         as_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
         # A recipe of the user's own may not have the key yet.
-        marks = {f"recipe.{self.recipe}.{gemm}": "++" * (self.recipe not in NAMED) for gemm in self.gemms}
-        plain = {"recipes": f"[{self.recipe}]"} | dict.fromkeys(marks, BF16)
-        values = self.values(config).items()
-        return [f"{marks.get(key, '')}{key}={plain.get(key) or as_text(value)}" for key, value in values]
+        name, values = self.name(config), self.values(config)
+        marks = {key: "++" * (name not in NAMED) for key in values if key.startswith("recipe.")}
+        plain = {"recipes": f"[{name}]"} | {key: str(values[key]) for key in marks}
+        return [f"{marks.get(key, '')}{key}={plain.get(key) or as_text(value)}" for key, value in values.items()]
 
     @property
     def in_bf16(self) -> str:
@@ -64,3 +80,11 @@ class Choice:
 
     def __str__(self) -> str:
         return f"{self.recipe} with {self.in_bf16} in BF16" if self.in_bf16 else self.recipe
+
+
+def _dotted(prefix: str, fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _dotted(f"{prefix}.{key}", value)
+        elif value is not None:
+            yield f"{prefix}.{key}", value

@@ -20,7 +20,10 @@ PASSING = (Standing.PASSED, Standing.CONFIRMED)
 
 class Search:
     def __init__(self, trials: Trials, least_share: float = 0.0) -> None:
-        """The gate takes no flow with under `least_share` of its FLOPs in FP8, so such a choice comes last."""
+        """The gate takes no flow with under `least_share` of its FLOPs in FP8, so such a choice comes last.
+
+        So does one that it refuses for a changed recipe under a standard name.
+        """
         self.trials, self.config, self.least_share = trials, trials.config, least_share
         self.ran_out = False
         """Whether the budget ended it."""
@@ -74,7 +77,8 @@ class Search:
     def _rank(self, trial: Trial) -> tuple[bool, float, float, float]:
         error = statistics.fmean(trial.errors.values()) if trial.errors else 0.0
         share = trial.fp8_share or 0.0
-        return share >= self.least_share, round(self.merit(trial), 3), round(share, 3), -error
+        counts = share >= self.least_share and not trial.choice.alters_a_standard_recipe(self.config)
+        return counts, round(self.merit(trial), 3), round(share, 3), -error
 
     def _could_win(self, trial: Trial) -> bool:
         best = self._best()

@@ -15,7 +15,7 @@ from fp8gate.stages.protocol import Work, open_stage
 from fp8gate.stages.throughput.equal_quality import longer_baselines
 from fp8gate.stages.tools.tuning.choice import Choice
 from fp8gate.stages.training.setup import Setup
-from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, Arm, Request
+from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, LONG, Arm, Request
 from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status, Verdict
 from fp8gate.validation.pairs import EVALUATIONS, Pair, breakdown
@@ -32,6 +32,8 @@ COARSE_ERROR = 0.25
 """Relative RMS against BF16, from which the probes warn of a layer. Healthy recipes give 0.02 to 0.1."""
 OF_THE_NUMBERS = ("signal", "saturation", "underflow")
 """Checks that fail because FP8 cannot hold a layer's values. Keeping it in BF16 mends those, and hides no fault."""
+OF_THE_CHOICE = ("audit", "finite")
+"""Checks whose failure says nothing about the recipe's other choices: this one was not followed, or it diverged."""
 
 
 class TrialWork(Work, Protocol):
@@ -115,6 +117,8 @@ class Trials:
         self.confirming_seeds: list[int] = []
         self._works: dict[Choice, TrialWork] = {}
         self._confirming: list[TrialWork] = []
+        self._faults: dict[str, str] = {}
+        """By recipe, what it computed wrongly."""
         stability = replace(config.stability, long_steps=0, compare_warmup=False)
         self._searching = replace(
             _on_seeds(config, FIRST_SEED),
@@ -139,6 +143,8 @@ class Trials:
         """One pair, for the probes' errors and the FP8 share. Only a gross gap rejects the choice."""
         if choice in self.known:
             return self.known[choice]
+        if fault := self._faults.get(choice.recipe):
+            return Trial(choice=choice, standing=Standing.REJECTED, reason=fault, gross=True, broken=True)
         seeds, steps = first_seeds(self._searching)[:1], self.config.train.steps
         self._require_room(choice, pair_requests([choice.recipe], seeds, steps))
         try:
@@ -156,6 +162,7 @@ class Trials:
             trial.broken, trial.reason = True, work.report.errors[0]
         if trial.reason:
             trial.standing, trial.gross = Standing.REJECTED, True
+        self._note_fault(choice, pairs[0].candidate.findings if pairs else ())
         return trial
 
     def time(self, choice: Choice) -> None:
@@ -234,6 +241,26 @@ class Trials:
         trial.reason = report.reason.removeprefix(f"{trial.choice.recipe}: ")
         failures = [each for each in findings if each.status is Status.FAIL and each.check not in OF_THE_NUMBERS]
         trial.broken = report.verdict is Verdict.ERROR or any(each.stage == CONFORMANCE for each in failures)
+        usual = (arm for request, arm in work.arms.items() if request.variant in ("", LONG) or request.fork)
+        probed = (each for arm in usual for each in arm.findings)
+        self._note_fault(trial.choice, [*(each for each in findings if each.stage == CONFORMANCE), *probed])
+
+    def _note_fault(self, choice: Choice, checks: Iterable[Finding]) -> None:
+        """A wrong computation, on any seed, rules out the recipe: the search would else move that layer to BF16.
+
+        With a GEMM in BF16 other code runs, so a fault there rules out only that choice.
+        """
+        failures = (each for each in checks if each.status is Status.FAIL)
+        if not (fault := next((each for each in failures if each.check not in OF_THE_NUMBERS + OF_THE_CHOICE), None)):
+            return
+        ruled_out = [self.known[choice]]
+        if not choice.gemms:
+            self._faults[choice.recipe] = fault.message
+            ruled_out = [each for each in self.known.values() if each.choice.recipe == choice.recipe]
+        for each in ruled_out:
+            each.broken, each.reason = True, fault.message
+            if each.standing is not Standing.UNAVAILABLE:
+                each.standing = Standing.REJECTED
 
     def _runs(self, requests: Iterable[Request]) -> float:
         return sum(each.own_steps for each in requests) / self.config.train.steps

@@ -2,7 +2,7 @@
 
 import zlib
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fp8gate.pipelines.cli.commands.daily.tune import print_advice
+from fp8gate.pipelines.cli.commands.daily.tune import _as_yaml, print_advice
 from fp8gate.pipelines.settings import load_config
 from fp8gate.pipelines.target import Arguments
+from fp8gate.pipelines.tracking.flow_evidence import _departures
 from fp8gate.stages.tools.tuning.advice import advise
 from fp8gate.stages.tools.tuning.choice import Choice
 from fp8gate.stages.tools.tuning.search import Search, _fewest
@@ -38,6 +39,8 @@ class World:
     immune: tuple = ()
     """The recipes that every layer can take."""
     faulty: tuple = ()
+    faulty_seeds: range = range(0)
+    """Those on which blocks.2.up gets a wrong gradient, if it is in FP8."""
     wgrad_harm: float = 0.0
     unlucky_seeds: range = range(0)
     trained: set = field(default_factory=set)
@@ -71,6 +74,8 @@ class World:
                 curves[f"layers/{layer}/fprop/error"] = ([request.steps], [error])
             manifest = {"fp8_share": self.share(config, name), "emulated": not self.savings}
             findings = [Finding("convergence", "layers", name, Status.FAIL, "a wrong GEMM")] * (name in self.faulty)
+            if request.seed in self.faulty_seeds and "blocks.2.up" in self.in_fp8(config):
+                findings = [Finding("convergence", "gradient_sums", name, Status.FAIL, "a wrong gradient")]
         end = (2 + 0.01 * (request.seed % 7)) * (request.steps / STEPS) ** -SLOPE * np.exp(gap / 100)
         curves["train/loss"] = (range(1, request.steps + 1), np.linspace(5, end, request.steps))
         curves |= dict.fromkeys(("held_out/loss", "held_out/loss_in_bf16"), ([0, request.steps], [5, end]))
@@ -178,6 +183,44 @@ def test_a_fault_is_not_hidden_by_keeping_layers_in_bf16():
     assert World(faulty=("tensorwise", "blockwise")).tune()[0].verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("design", ["whole", "forks"])
+@pytest.mark.parametrize("first_seed", [2_000_001, 2_001_000], ids=["in the search", "in the confirmation"])
+@pytest.mark.parametrize("harms", [{}, {"blocks.4.down": 5.0}])
+def test_nor_is_a_fault_that_the_first_seed_does_not_show(design, first_seed, harms):
+    report, _ = World(faulty_seeds=range(first_seed, 3_000_000), harms=harms).tune(f"parity.design={design}")
+    assert (report.verdict, report.extra["settings"]) == ("inconclusive", [])
+    assert "no recipe ran correctly" in report.reason
+    assert any(each.subject == "tensorwise" and each.message.endswith("a wrong gradient") for each in report.findings)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "tensorwise", "rowwise", "blockwise", "mxfp8", "rowwise_with_gw_hp"])
+@pytest.mark.parametrize("own", [[], ["flavour=fnuz", "++recipe.rowwise.fprop_input.format=e5m2"]])
+def test_a_recipe_with_a_gemm_in_bf16_is_given_so_that_the_gate_takes_it(recipe, own, tmp_path):
+    choice, config = Choice(recipe, gemms=("wgrad",)), load_config(own)
+    (file := tmp_path / "lines.yaml").write_text(_as_yaml(choice.values(config)))
+    for given in (load_config([*own, *choice.overrides(config)]), load_config(own, file)):
+        (name,) = given.recipes
+        assert replace(given.recipe[name], name=recipe) == choice.applied_to(config).recipe[recipe]
+        assert _departures(given.recipe[name]) == []
+
+
+def test_another_trainer_keeps_the_recipes_name_and_hears_what_the_gate_needs(tmp_path):
+    command = "[train, '{seed}', '{steps}', '{precision}', '{bf16_gemms}']"
+    (file := tmp_path / "own.yaml").write_text(f"engine: {{kind: command, command: {command}}}")
+    report = advise(Search(Trials(load_config(SETTINGS, file), World(wgrad_harm=0.8).work, 100)))
+    assert report.verdict == "pass", report.reason
+    name = report.extra["values"]["recipes"][0]
+    assert report.extra["settings"] == [f"recipes=[{name}]", f"recipe.{name}.wgrad=bf16"]
+    assert any("allow_altered_recipes" in each.message for each in report.findings)
+
+
+def test_the_settings_that_the_search_was_given_are_part_of_its_advice(capsys):
+    given = ("layers.exclude=[blocks.2.up]", "recipes=[tensorwise,rowwise]")
+    report, _ = World(harms={"blocks.2.up": 2}).tune(*given)
+    print_advice(report, Arguments(overrides=given))
+    assert "put those in too: 'layers.exclude=[blocks.2.up]'\n" in capsys.readouterr().out
+
+
 def test_a_choice_that_fails_on_new_seeds_is_not_given():
     report, _ = World(unlucky_seeds=range(2_001_000, 3_000_000)).tune()
     assert (report.verdict != "pass", report.extra["settings"]) == (True, [])
@@ -203,7 +246,7 @@ def test_any_layers_name_comes_back_from_the_settings_as_itself():
     assert {
         name for name in (*names, "xy", "a0.b") if any(fnmatchcase(name, each) for each in config.layers.exclude)
     } == names
-    assert (config.recipe["rowwise"].wgrad, config.layers.first_blocks_in_bf16) == ("bf16", 1)
+    assert (config.recipe[config.recipes[0]].wgrad, config.layers.first_blocks_in_bf16) == ("bf16", 1)
 
 
 def test_halving_finds_exactly_the_layers_that_are_needed():

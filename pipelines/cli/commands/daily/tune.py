@@ -67,6 +67,8 @@ def print_advice(report: Report, arguments: Arguments) -> None:
             plain(f"\nPut these lines in {arguments.config or OWN_CONFIG}, and commit it:\n\n{_as_yaml(values)}")
         )
         own = dict(each.split("=", 1) for each in extra["settings"])
+        if others := [each for each in arguments.overrides if each.partition("=")[0] not in own]:
+            screen.print(plain(f"They were confirmed with these settings, so put those in too: {shlex.join(others)}\n"))
         command = shlex.join(["fp8gate", *arguments.overriding(**own).command()])
         screen.print(plain(f"Or judge this commit with them, unless it has already failed:\n\n{command}\n"))
     print_verdict(report, "(of the search, which records no evidence)")

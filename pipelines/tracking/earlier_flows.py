@@ -1,6 +1,7 @@
 """What earlier flows mean for a new one: their verdict, their seeds and their baseline."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from fp8gate.validation.errors import CannotJudge
 from fp8gate.validation.findings import Finding, Report, Status, Verdict
 from fp8gate.validation.gate.approved_baseline import judge_against_approved
 from fp8gate.validation.gate.evidence import APPROVED_BASELINE, Evidence
-from fp8gate.validation.gate.pooling import Pool, pool
+from fp8gate.validation.gate.pooling import Pool, joins, pool
 from fp8gate.validation.stage_names import CONVERGENCE
 
 
@@ -41,8 +42,13 @@ def earlier_verdict(new: Evidence) -> Report | None:
 
 
 def pool_for(new: Evidence) -> Pool | None:
-    earlier = history.flows({TRIAL_TAG: new.trials[BASELINE]}, oldest_first=True)
-    return pool(new, (flow.evidence for flow in earlier))
+    trial = new.trials[BASELINE]
+    earlier = list(history.flows({TRIAL_TAG: trial}, oldest_first=True))
+    # A request that is repeated keeps its plan, whatever has been tried since.
+    same = (flow for flow in earlier if flow.evidence.asked == new.asked and joins(new, flow.evidence))
+    first_asked = next((flow.started for flow in same), math.inf)
+    tried = [flow.evidence for flow in history.tried(trial) if flow.started < first_asked]
+    return pool(new, (flow.evidence for flow in earlier), tried)
 
 
 def pooled(config: Config, plan: Pool) -> Config:

@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,8 @@ from fp8gate.pipelines.tracking import long_tags, outbox
 from fp8gate.pipelines.tracking.tracker import (
     EVIDENCE_TAG,
     TREE_TAG,
+    TRIAL_TAG,
+    TRIED_TAG,
     VERDICT_TAG,
     as_tag,
     experiment_id,
@@ -58,6 +60,22 @@ class Recorded:
 
 def flows(tags: Mapping[str, str | None], *, oldest_first: bool = False) -> Iterator[Recorded]:
     """The flows with these tags, finished or not, newest first. None stands for any value."""
+    return _search({EVIDENCE_TAG: None, **tags}, _recorded, oldest_first=oldest_first)
+
+
+def tried(trial: str) -> Iterator[Recorded]:
+    """The finished flows of a trial that left no evidence. Only their seeds and looks are on record."""
+
+    def read(run: Any) -> Recorded:
+        seen = Evidence.from_json(long_tags.read(TRIED_TAG, run.data.tags))
+        return Recorded(run.info.run_id, seen, run.info.start_time / 1000, {}, run.info.lifecycle_stage != "active")
+
+    return _search({TRIED_TAG: None, TRIAL_TAG: trial}, read, oldest_first=True)
+
+
+def _search(
+    tags: Mapping[str, str | None], read: Callable[[Any], Recorded], *, oldest_first: bool
+) -> Iterator[Recorded]:
     if not store_exists():
         return
     client, token = open_client(), None
@@ -65,13 +83,12 @@ def flows(tags: Mapping[str, str | None], *, oldest_first: bool = False) -> Iter
 
     if any("'" in value for value in tags.values() if value):
         raise CannotJudge(f"cannot search MLflow for a name with a quote in it: {list(tags.values())}")
-    wanted = {EVIDENCE_TAG: None, **tags}
-    query = " and ".join(f"tags.`{key}` {'=' if value else '!='} '{value or ''}'" for key, value in wanted.items())
+    query = " and ".join(f"tags.`{key}` {'=' if value else '!='} '{value or ''}'" for key, value in tags.items())
     order = [f"attributes.start_time {'ASC' if oldest_first else 'DESC'}"]
     while True:
         with reaching_mlflow():
             page = client.search_runs([experiment_id(client)], query, ViewType.ALL, PAGE, order, token)
-            recorded = [_recorded(run) for run in page]
+            recorded = [read(run) for run in page]
         yield from recorded
         if not (token := page.token):
             return

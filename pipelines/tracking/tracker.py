@@ -43,7 +43,10 @@ VERDICT_TAG = "fp8gate.verdict"
 WORKLOAD_TAG = "fp8gate.workload"
 TRIAL_TAG = "fp8gate.trial"
 NO_EVIDENCE_TAG = "fp8gate.no_evidence"
-"""Holds the verdict of a flow that was only tried. It has none of the tags above, by which flows are found."""
+"""Holds the verdict of a flow that was only tried. It has no evidence, tree or verdict tag for the gate to find."""
+TRIED_TAG = "fp8gate.tried"
+"""In such a flow, the seeds that it looked at."""
+TRIED_FIELDS = ("schema", "profile", "trials", "asked", "seeds", "looks", "forks", "verdict")
 SHOWN_FIRST = {TRAIN_LOSS: "curves/train_loss", HELD_OUT_LOSS: "curves/held_out_loss"}
 """Second names for the losses. MLflow sorts its charts by name, which puts `train/` after every layer's."""
 PARAMETER_LENGTH = 6000
@@ -291,7 +294,10 @@ class Tracker:
             if self.counts:
                 self._conclude(self.run_id, concluded, report.verdict)
             else:
-                set_tags(self.client, self.run_id, {NO_EVIDENCE_TAG: str(report.verdict)})
+                whole = self.evidence.concluded(report).to_json()
+                tags = long_tags.split(TRIED_TAG, as_tag({key: whole[key] for key in TRIED_FIELDS}))
+                tags |= {TRIAL_TAG: trial} if (trial := self.evidence.trials.get(BASELINE)) else {}
+                set_tags(self.client, self.run_id, tags | {NO_EVIDENCE_TAG: str(report.verdict)})
 
     def log_files(self, folder: Path) -> None:
         with reaching_mlflow():

@@ -22,11 +22,22 @@ def same_trial(a: Evidence, b: Evidence) -> bool:
     return any(b.trials.get(name) == digest for name, digest in a.trials.items() if name != BASELINE)
 
 
-def pool(new: Evidence, flows: Iterable[Evidence]) -> Pool | None:
-    """The plan that takes the place of the new flow's own, if one must. `flows` come oldest first."""
-    looked = (flow for flow in flows if flow.seeds_seen and same_trial(new, flow) and not flow.waiver)
+def joins(new: Evidence, earlier: Evidence) -> bool:
+    """Whether the earlier flow saw seeds that bear on the new one."""
+    return bool(earlier.seeds_seen) and same_trial(new, earlier) and not earlier.waiver
+
+
+def pool(new: Evidence, flows: Iterable[Evidence], tried: Iterable[Evidence] = ()) -> Pool | None:
+    """The plan that takes the place of the new flow's own, if one must. `flows` come oldest first.
+
+    Those that were only `tried` join in if the new flow picks its seeds, and takes one whose gap they showed.
+    """
+    looked = (flow for flow in flows if joins(new, flow))
     # A request that is repeated gets the plan that it got before, and so the same verdict.
     earlier = list(takewhile(lambda flow: flow.asked != new.asked, looked))
+    shown = [flow for flow in tried if joins(new, flow)]
+    if new.seeds != list(range(len(new.seeds))) and any({*flow.seeds_seen} & {*new.seeds} for flow in shown):
+        earlier += shown
     taken = {look for flow in earlier for look in _looks(flow, flow.seeds, flow.looks)}
     if taken <= _looks(new, new.seeds, new.looks):
         return None

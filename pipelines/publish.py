@@ -95,7 +95,9 @@ def _compare_with_history(session: Session, tracker: Tracker) -> None:
 
     def judge() -> list[Finding]:
         slowdowns = earlier_speed.judge(tracker.evidence, report.findings, session.config.throughput, directory)
-        changes = earlier_quality.judge(tracker.evidence, report.findings, session.usual_arms, directory)
+        changes = earlier_quality.judge(
+            tracker.evidence, session.config, report.findings, session.usual_arms, directory
+        )
         approvable = tracker.run_id if tracker.counts else "RUN_ID"
         return earlier_flows.judge_baseline(tracker.evidence, approvable, directory) + slowdowns + changes
 

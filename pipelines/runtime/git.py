@@ -79,9 +79,12 @@ def is_ancestor(repo: Path, older: str, newer: str) -> bool:
     return True
 
 
-def ancestors(repo: Path, commit: str, limit: int) -> list[str]:
+def ancestors(repo: Path, commit: str, limit: int) -> list[Revision]:
     """Nearest first, without the commit itself."""
-    return _git(repo, "rev-list", "--topo-order", f"--max-count={limit + 1}", commit, "--").split()[1:]
+    listing = _git(repo, "rev-list", "--topo-order", "--format=%T", f"--max-count={limit + 1}", commit, "--")
+    # Each is "commit ID", and then its tree.
+    words = listing.split()
+    return [Revision(*each) for each in zip(words[1::3], words[2::3], strict=True)][1:]
 
 
 def midpoints(repo: Path, goods: Sequence[str], bad: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Finds the earlier flow that each recipe's speed is held to."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from fp8gate.conf.schema import ThroughputConfig
@@ -53,17 +53,25 @@ def judge(new: Evidence, findings: Iterable[Finding], settings: ThroughputConfig
 
 
 def of_ancestors(new: Evidence, since: str | None, directory: Path) -> list[Recorded]:
-    """Finished flows of clean trees and the same workload, the nearest commit's newest first."""
-    earlier: list[str | None] = []
+    """Finished flows of clean trees and the same workload, the nearest commit's newest first.
+
+    Evidence belongs to a tree, so a flow stands for the nearest ancestor that has its tree, as after a squash merge.
+    """
+    earlier: list[git.Revision] = []
     if since:
-        earlier = [git.resolve(directory, since).commit]
+        earlier = [git.resolve(directory, since)]
     elif new.commit:
-        earlier = [*([new.commit] if new.dirty else []), *git.ancestors(directory, new.commit, ANCESTORS)]
-    distance = {commit: index for index, commit in enumerate(earlier)}
+        own = [git.Revision(new.commit, new.tree)] if new.dirty else []
+        earlier = [*own, *git.ancestors(directory, new.commit, ANCESTORS)]
+    farthest_first = reversed(list(enumerate(earlier)))
+    distance = {name: index for index, each in farthest_first for name in (each.commit, each.tree) if name}
     flows = history.flows({WORKLOAD_TAG: new.workload, "fp8gate.dirty": "false", VERDICT_TAG: None}) if earlier else ()
-    alike = (each for each in flows if not each.deleted)
-    kept = (each for each in alike if each.evidence.commit in distance and each.evidence.is_for(new.folder))
-    return sorted(kept, key=lambda each: distance[each.evidence.commit])
+    kept = []
+    for flow in (each for each in flows if not each.deleted and each.evidence.is_for(new.folder)):
+        if places := [distance[name] for name in (flow.evidence.commit, flow.evidence.tree) if name in distance]:
+            evidence = replace(flow.evidence, commit=earlier[min(places)].commit)
+            kept.append((min(places), replace(flow, evidence=evidence)))
+    return [flow for _, flow in sorted(kept, key=lambda each: each[0])]
 
 
 def _recorded(flow: Recorded, subject: str) -> Timing | None:

@@ -71,14 +71,15 @@ def add(tracker: tracking.Tracker, outcome: Outcome) -> None:
         for recipe in outcome.recipes:
             tags = shared | _tags(outcome, recipe)
             if facts.commit and tracker.counts and not facts.dirty:
-                tags[ROW_TAG] = digest([facts.commit, recipe, facts.profile, facts.stages, evidence.workload])
+                key = [facts.commit, recipe, facts.profile, facts.stages, evidence.workload]
+                tags[ROW_TAG] = digest(key if facts.folder in (None, ".") else [*key, facts.folder])
                 _remove_earlier(client, experiment, tags)
             tags = {key: value for key, value in tags.items() if value}
             run = client.create_run(experiment, tags=tags, run_name=f"{source} {recipe}").info.run_id
             points = [(name, 0, round(value, DIGITS)) for name, value in _metrics(outcome, recipe)]
             parameters = {"commit": facts.commit, "recipe": recipe, "profile": facts.profile, "margin": facts.margin}
             parameters |= {"backend": evidence.backends.get(recipe), "hardware": evidence.hardware.get("name")}
-            parameters |= {"layers": facts.config.get("layers", {})}
+            parameters |= {"layers": facts.config.get("layers", {}), "folder": facts.folder}
             tracking.log_values(client, run, [each for each in points if math.isfinite(each[2])], parameters)
             passed = outcome.row(recipe)[-1].status == Verdict.PASS
             client.set_terminated(run, "FINISHED" if passed else "FAILED")
@@ -111,7 +112,9 @@ def _tags(outcome: Outcome, recipe: str) -> dict[str, str]:
     if any(each.subject == recipe for each in outcome.speeds):
         tags["timing"] = "emulated" if outcome.is_emulated(recipe) else "real"
     for each in (each for each in outcome.changes if each.subject == recipe):
-        tags["change"] = "no worse" if each.status is Status.PASS else f"WORSE than {each.details['commit'][:10]}"
+        # The bounds may allow a rise by the whole margin.
+        unseen = "unclear" if (each.details.get("upper") or 0.0) > (outcome.facts.margin or math.inf) else "no worse"
+        tags["change"] = unseen if each.status is Status.PASS else f"WORSE than {each.details['commit'][:10]}"
     return tags
 
 

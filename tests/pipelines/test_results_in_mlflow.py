@@ -16,7 +16,8 @@ from fp8gate.pipelines import preparation
 from fp8gate.pipelines.tracking import history, results_table
 from fp8gate.pipelines.tracking import tracker as tracking
 from fp8gate.validation.arms import ArmWriter
-from fp8gate.validation.findings import Finding, Status
+from fp8gate.validation.findings import Finding, Report, Status
+from fp8gate.validation.report import Outcome
 
 from .conftest import free_port
 from .test_flow_wiring import SETTINGS, MadeUpWorkers
@@ -167,6 +168,80 @@ def test_a_flow_without_evidence_shares_the_cache_and_nothing_else(new_project, 
     assert verdicts == ["FAIL (no evidence)", "PASS", "PASS (no evidence)"]
     with project.here():
         assert {"our team", "our team results"} < {each.name for each in tracking.open_client().search_experiments()}
+
+
+def seeds_of(report):
+    return sorted({each["seed"] for each in report.extra["arms"]})
+
+
+def test_seeds_that_were_tried_without_evidence_cannot_be_picked_from(new_project, prefect_client):
+    project, workers, only = new_project(), ProbedWorkers(), "stages=[convergence]"
+    project.commit()
+    flow(project, workers, only, "parity.seeds=[10,11,12,13,14]", "parity.looks=[5]", no_evidence=True)
+    picked = [flow(project, workers, only, "parity.seeds=[10,12,14]") for _ in range(2)]
+    assert [seeds_of(each) for each in picked] == [[10, 11, 12, 13, 14]] * 2
+
+
+@pytest.mark.parametrize("seeds", [[0, 1, 2], [20, 21, 22]], ids=["the default ones", "new ones"])
+def test_seeds_that_were_not_picked_are_judged_alone(new_project, prefect_client, seeds):
+    project, workers, only = new_project(), ProbedWorkers(), "stages=[convergence]"
+    project.commit()
+    flow(project, workers, only, "parity.seeds=[1,2,7]", no_evidence=True)
+    assert seeds_of(flow(project, workers, only, f"parity.seeds={seeds}")) == seeds
+
+
+def test_an_ancestor_that_was_judged_before_it_was_squashed_is_the_one_compared_with(new_project, prefect_client):
+    project, worse = new_project(), ProbedWorkers(0.4, {FAULTY: 0.19})
+    project.commit(notes="first")
+    flow(project, ProbedWorkers())
+    project.commit(notes="worse")
+    assert changes(flow(project, worse))["rowwise"].status == "warn"
+    project.git("commit", "--amend", "-m", "Squashed")
+    squashed = project.git("rev-parse", "HEAD").strip()
+    project.commit(notes="harmless")
+    change = changes(flow(project, worse))["rowwise"]
+    assert (change.status, change.details["commit"]) == ("pass", squashed)
+
+
+def test_of_an_ancestors_flows_the_one_with_the_same_settings_is_compared_with(new_project, prefect_client):
+    project, usual = new_project(), ProbedWorkers(0.4)
+    project.commit(notes="first")
+    own = flow(project, usual).extra["mlflow_run"]
+    flow(project, ProbedWorkers(0.05), "layers.exclude=[blocks.1.*]")
+    project.commit(notes="harmless")
+    change = changes(flow(project, usual))["rowwise"]
+    assert (change.status, change.details["run"]) == ("pass", own)
+    change = changes(flow(project, ProbedWorkers(0.7), "recipe.rowwise.amax_floor=0.1"))["rowwise"]
+    assert change.status == "warn"
+    assert change.message.endswith("other settings: recipe")
+
+
+def test_a_commit_whose_gap_is_not_finite_is_not_shown_as_no_worse(new_project, prefect_client):
+    project = new_project()
+    project.commit(notes="first")
+    flow(project, ProbedWorkers())
+    commit = project.commit(notes="diverges")
+    assert changes(flow(project, ProbedWorkers(np.inf)))["rowwise"].status == "warn"
+    row = next(each.data for each in rows(project) if each.info.run_name == f"{commit[:10]} rowwise")
+    assert (row.tags["verdict"], row.tags["change"][:5]) == ("FAIL", "WORSE")
+
+
+@pytest.mark.parametrize(("upper", "shown"), [(0.9, "no worse"), (1.1, "unclear")])
+def test_bounds_that_allow_a_rise_by_the_margin_are_not_shown_as_no_worse(upper, shown):
+    change = Finding("convergence", "change", "rowwise", Status.PASS, "", details={"lower": -0.1, "upper": upper})
+    report = Report([change], extra={"config": {"recipes": ["rowwise"], "parity": {"margin": 1.0}}})
+    assert results_table._tags(Outcome(report), "rowwise")["change"] == shown
+
+
+def test_each_folder_has_its_own_rows(new_project, prefect_client):
+    project = new_project()
+    for folder in ("a", "b"):
+        (project.repo / folder).mkdir()
+        (project.repo / folder / "notes").write_text(folder)
+    project.commit()
+    for folder in ("a", "b", "b"):
+        flow(project, ProbedWorkers(), repo=folder)
+    assert sorted(each.data.params.get("folder") or "" for each in rows(project)) == ["a", "a", "b", "b"]
 
 
 @pytest.mark.slow

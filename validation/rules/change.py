@@ -49,27 +49,35 @@ class Quality:
     gaps: Mapping[str, Mapping[int, float]]
     """By evaluation and seed."""
     errors: Ranges
+    diverged: bool = False
 
     @classmethod
     def of(cls, recipe: str, findings: Iterable[Finding], ranges: Mapping[str, Ranges]) -> Self | None:
+        own = [each for each in findings if each.subject == recipe and each.check in EVALUATIONS]
         gaps = {
             each.check: dict(zip(each.details["seeds"], each.details["gaps"], strict=True))
-            for each in findings
-            if each.subject == recipe and each.check in EVALUATIONS and _are_numbers(each.details.get("gaps", ()))
+            for each in own
+            if _are_numbers(each.details.get("gaps", ()))
         }
-        return cls(gaps, ranges.get(recipe, {})) if gaps or ranges.get(recipe) else None
+        diverged = any(each.status is Status.FAIL and "gaps" not in each.details for each in own)
+        return cls(gaps, ranges.get(recipe, {}), diverged) if gaps or ranges.get(recipe) or diverged else None
 
 
-def judge_change(recipe: str, now: Quality, then: Quality, margin: float, *, commit: str, run: str) -> Finding:
-    """A rise is a warning. Whether the recipe is still good enough is for the margin to say."""
+def judge_change(
+    recipe: str, now: Quality, then: Quality, margin: float, *, commit: str, run: str, other: Sequence[str] = ()
+) -> Finding:
+    """A rise is a warning. Whether the recipe is still good enough is for the margin to say.
+
+    `other` names the settings in which the earlier flow differs.
+    """
     rises = [_gap_rise(now.gaps[check], then.gaps[check]) for check in now.gaps if check in then.gaps]
     gap = max(rises, key=lambda each: each.lower, default=None)
     gap_rose = gap is not None and gap.lower > 0 and gap.mean > LEAST_GAP_RISE * margin
     shared = [gemm for gemm in now.errors if gemm in then.errors and then.errors[gemm][1] > 0]
     ratios = {gemm: now.errors[gemm][0] / then.errors[gemm][1] for gemm in shared}
     risen = sorted((gemm for gemm in shared if ratios[gemm] > LEAST_ERROR_RISE), key=lambda gemm: -ratios[gemm])
-    details: dict[str, object] = {"commit": commit, "run": run}
-    parts = []
+    details: dict[str, object] = {"commit": commit, "run": run, "other_settings": list(other)}
+    parts = ["it diverged, and did not then"] * now.diverged
     if gap:
         parts.append(f"the gap {'rose' if gap_rose else 'moved'} by {gap}")
         details |= {"lower": gap.lower, "upper": gap.upper}
@@ -88,7 +96,10 @@ def judge_change(recipe: str, now: Quality, then: Quality, margin: float, *, com
         layer, _, part = added[0].rpartition("/")
         parts.append(f"{layer} {part} has the largest error, {now.errors[added[0]][0]:.2g}, of the GEMMs new in FP8")
         details = {"layer": layer, "part": part} | details
-    status, word = (Status.WARN, "worse than") if gap_rose or risen else (Status.PASS, "not seen to be worse than")
+    if other:
+        parts.append(f"that flow had other settings: {', '.join(other)}")
+    worse = gap_rose or risen or now.diverged
+    status, word = (Status.WARN, "worse than") if worse else (Status.PASS, "not seen to be worse than")
     message = f"{word} at commit {commit[:10]}: {'; '.join(parts)}"
     return Finding(CONVERGENCE, CHANGE, recipe, status, message, gap.mean if gap else None, None, False, details)
 

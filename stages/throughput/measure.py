@@ -97,8 +97,8 @@ def measure_throughput(
 @contextmanager
 def _compiling(trainer: Trainer, contenders: Mapping[str, Contender]) -> Iterator[None]:
     """In here, the model's blocks run compiled in the steps of a compiled contender, and eagerly at all other times."""
-    for conversion in (each.conversion for each in contenders.values()):
-        for layer in conversion.layers.values() if conversion and conversion.backend.name == "te" else ():
+    for conversion in filter(None, (each.conversion for each in contenders.values())):
+        for layer in (conversion.layers | conversion.attention).values() if conversion.backend.name == "te" else ():
             # Transformer Engine's layers run as they do in the arms, and all between them is compiled.
             layer.forward = torch.compiler.disable(layer.forward)
     for block in blocks_of(trainer.model) or [trainer.model]:

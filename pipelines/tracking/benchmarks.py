@@ -28,7 +28,7 @@ def record(report: Report, files: Iterable[Path] = ()) -> str:
     with tracking.reaching_mlflow():
         run: str = client.create_run(tracking.experiment_to_write(client), tags=tags, run_name=name).info.run_id
         tracking.log_values(client, run, [point for point in points if math.isfinite(point[2])], settings)
-        client.log_dict(run, strict(report.to_json()), "report.json")
+        client.log_dict(run, strict(report.to_json()), tracking.REPORT)
         for file in files:
             client.log_artifact(run, str(file))
         client.set_terminated(run)
@@ -44,5 +44,5 @@ def recorded(targets: Iterable[str]) -> Iterator[tuple[str, Any]]:
         for target in targets:
             query = f"tags.`{TARGET_TAG}` = '{target}' and attributes.status = 'FINISHED'"
             for run in client.search_runs([tracking.experiment_id(client)], query, max_results=RUNS_READ):
-                file = Path(client.download_artifacts(run.info.run_id, "report.json", folder))
+                file = Path(client.download_artifacts(run.info.run_id, tracking.REPORT, folder))
                 yield f"MLflow run {run.info.run_id}", json.loads(file.read_bytes())

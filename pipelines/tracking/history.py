@@ -16,6 +16,7 @@ from fp8gate.pipelines.runtime.home import home
 from fp8gate.pipelines.tracking import long_tags, outbox
 from fp8gate.pipelines.tracking.tracker import (
     EVIDENCE_TAG,
+    REPORT,
     TREE_TAG,
     TRIAL_TAG,
     TRIED_TAG,
@@ -38,7 +39,6 @@ from fp8gate.validation.report import PastFlow
 from fp8gate.validation.stage_names import CONVERGENCE, THROUGHPUT
 
 RUN_ID = re.compile(r"[0-9a-f]{32}")
-REPORT = "report.json"
 PAGE = 100
 TREND_FLOWS = 30
 LONGEST_REASON = 2000

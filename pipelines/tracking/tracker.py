@@ -49,6 +49,7 @@ TRIED_TAG = "fp8gate.tried"
 TRIED_FIELDS = ("schema", "profile", "trials", "asked", "seeds", "looks", "forks", "verdict")
 SHOWN_FIRST = {TRAIN_LOSS: "curves/train_loss", HELD_OUT_LOSS: "curves/held_out_loss"}
 """Second names for the losses. MLflow sorts its charts by name, which puts `train/` after every layer's."""
+REPORT = "report.json"
 PARAMETER_LENGTH = 6000
 """MLflow's limit. The config artifact holds the whole value."""
 NOT_PARAMETERS = ("inputs", "request", "rows", "clock")
@@ -286,7 +287,7 @@ class Tracker:
                 self._conclude(self.run_id, concluded, report.verdict)
             self._send_arms()
             self._log(self.run_id, points)
-            self.client.log_dict(self.run_id, strict(report.to_json()), "report.json")
+            self.client.log_dict(self.run_id, strict(report.to_json()), REPORT)
             # MLflow's list of runs shows a green tick for every finished run, whatever its verdict.
             self.client.update_run(self.run_id, name=f"{report.verdict.upper()} {self._name}")
             self.client.set_terminated(self.run_id, "FAILED" if report.verdict is Verdict.ERROR else "FINISHED")

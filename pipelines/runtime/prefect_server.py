@@ -117,6 +117,20 @@ def _profile_with_a_server() -> str | None:
     return None
 
 
+def _let_writers_queue() -> None:
+    """SQLite refuses a transaction that reads and then writes, if another wrote in between.
+
+    Prefect starts a subflow in such a one, while the stage before it is still being recorded, and its client then
+    sleeps for two seconds. A transaction that takes the write lock at once waits only for its turn.
+    """
+    from sqlalchemy import Engine, event
+
+    def lock_at_once(_: object, __: object, statement: str, parameters: object, *___: object) -> tuple[str, object]:
+        return "BEGIN IMMEDIATE" if statement == "BEGIN DEFERRED" else statement, parameters
+
+    event.listen(Engine, "before_cursor_execute", lock_at_once, retval=True)
+
+
 @rarely_collected()
 def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -> None:
     """A temporary server has no `origin`."""
@@ -130,9 +144,10 @@ def _serve(listener: socket.socket, home: Path, log: Path, origin: str | None) -
     os.environ.setdefault("PREFECT_SERVER_UI_API_URL", "/api")
     os.environ.setdefault("PREFECT_SERVER_UI_STATIC_DIRECTORY", str(home / "prefect" / "pages"))
     if not origin:
-        # No flow here uses blocks. Left on, the memo would tell a later whole server that they are registered.
-        for key in ("PREFECT_SERVER_REGISTER_BLOCKS_ON_START", "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION"):
-            os.environ.setdefault(key, "false")
+        # No flow here uses blocks or automations. The memo would tell a later whole server that blocks are registered.
+        for key in ("REGISTER_BLOCKS_ON_START", "MEMOIZE_BLOCK_AUTO_REGISTRATION", "SERVICES_TRIGGERS_ENABLED"):
+            os.environ.setdefault(f"PREFECT_SERVER_{key}", "false")
+        _let_writers_queue()
     import asyncio
 
     import uvicorn

@@ -11,6 +11,8 @@ from fp8gate.pipelines.runtime.terminal import console, plain
 
 SECONDS_PER_LINE = 20
 """Where there is no terminal to redraw."""
+TELLING_SHARE, TELLING_SECONDS = 0.05, 600
+"""The time left is given after either. Before that, a trainer's start-up would be taken for the pace of its steps."""
 
 
 class Meter:
@@ -58,7 +60,7 @@ class Meter:
     def _show(self, *, at_once: bool) -> None:
         now, total = time.monotonic(), max(self._total, self._done, 1)
         left = f"{self._done / total:.0%}"
-        if self._done:
+        if self._done >= TELLING_SHARE * total or (self._done and now - self._started > TELLING_SECONDS):
             minutes, seconds = divmod(round((now - self._started) * (total - self._done) / self._done), 60)
             left += f", about {minutes}:{seconds:02} left"
         self._bar.update(self._task, description=self._doing, total=total, completed=self._done, left=left)

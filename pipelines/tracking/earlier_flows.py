@@ -43,12 +43,15 @@ def earlier_verdict(new: Evidence) -> Report | None:
 
 def pool_for(new: Evidence) -> Pool | None:
     trial = new.trials[BASELINE]
-    earlier = list(history.flows({TRIAL_TAG: trial}, oldest_first=True))
-    # A request that is repeated keeps its plan, whatever has been tried since.
-    same = (flow for flow in earlier if flow.evidence.asked == new.asked and joins(new, flow.evidence))
-    first_asked = next((flow.started for flow in same), math.inf)
-    tried = [flow.evidence for flow in history.tried(trial) if flow.started < first_asked]
-    return pool(new, (flow.evidence for flow in earlier), tried)
+    earlier: list[Evidence] = []
+    first_asked = math.inf
+    for flow in history.flows({TRIAL_TAG: trial}, oldest_first=True):
+        # A request that is repeated keeps its plan, whatever has been run or tried since.
+        if flow.evidence.asked == new.asked and joins(new, flow.evidence):
+            first_asked = flow.started
+            break
+        earlier.append(flow.evidence)
+    return pool(new, earlier, (flow.evidence for flow in history.tried(trial) if flow.started < first_asked))
 
 
 def pooled(config: Config, plan: Pool) -> Config:

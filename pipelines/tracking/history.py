@@ -67,8 +67,7 @@ def tried(trial: str) -> Iterator[Recorded]:
     """The finished flows of a trial that left no evidence. Only their seeds and looks are on record."""
 
     def read(run: Any) -> Recorded:
-        seen = Evidence.from_json(long_tags.read(TRIED_TAG, run.data.tags))
-        return Recorded(run.info.run_id, seen, run.info.start_time / 1000, {}, run.info.lifecycle_stage != "active")
+        return _with_evidence(run, Evidence.from_json(long_tags.read(TRIED_TAG, run.data.tags)))
 
     return _search({TRIED_TAG: None, TRIAL_TAG: trial}, read, oldest_first=True)
 
@@ -189,5 +188,9 @@ def _recorded(run: Any) -> Recorded:
     if evidence.progress is None:
         # The first release kept it among the run's metrics only.
         evidence = replace(evidence, progress=run.data.metrics.get(f"{BASELINE}/{CONVERGENCE}/progress"))
-    deleted = info.lifecycle_stage != "active"
-    return Recorded(info.run_id, replace(evidence, **decisions), info.start_time / 1000, run.data.metrics, deleted)
+    return _with_evidence(run, replace(evidence, **decisions))
+
+
+def _with_evidence(run: Any, evidence: Evidence) -> Recorded:
+    info = run.info
+    return Recorded(info.run_id, evidence, info.start_time / 1000, run.data.metrics, info.lifecycle_stage != "active")

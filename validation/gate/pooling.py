@@ -35,8 +35,9 @@ def pool(new: Evidence, flows: Iterable[Evidence], tried: Iterable[Evidence] = (
     looked = (flow for flow in flows if joins(new, flow))
     # A request that is repeated gets the plan that it got before, and so the same verdict.
     earlier = list(takewhile(lambda flow: flow.asked != new.asked, looked))
-    shown = [flow for flow in tried if joins(new, flow)]
-    if new.seeds != list(range(len(new.seeds))) and any({*flow.seeds_seen} & {*new.seeds} for flow in shown):
+    picked = new.seeds != list(range(len(new.seeds)))
+    shown = [flow for flow in tried if joins(new, flow)] if picked else []
+    if any({*flow.seeds_seen} & {*new.seeds} for flow in shown):
         earlier += shown
     taken = {look for flow in earlier for look in _looks(flow, flow.seeds, flow.looks)}
     if taken <= _looks(new, new.seeds, new.looks):

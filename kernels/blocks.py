@@ -47,10 +47,14 @@ def times_grid(x: Tensor, grid: Tensor) -> Tensor:
         return x.to(torch.result_type(x, grid))
     if max(block) <= 1:
         return x * grid
-    if _is_transposed(x):
-        return times_grid(x.T, grid.T).T
-    product = _tiles(x, block) * grid[:, None, :, None]
-    return product.flatten(2).flatten(0, 1)[: x.shape[0], : x.shape[1]]
+    return _times_tiles(x.T, grid.T, (block[1], block[0])).T if _is_transposed(x) else _times_tiles(x, grid, block)
+
+
+def _times_tiles(x: Tensor, grid: Tensor, block: tuple[int, int]) -> Tensor:
+    tiles = _tiles(x, block)
+    down, rows, across, columns = tiles.shape
+    product = (tiles * grid.reshape(down, 1, across, 1)).reshape(down * rows, across * columns)
+    return product if product.shape == x.shape else product[: x.shape[0], : x.shape[1]]
 
 
 def _is_transposed(x: Tensor) -> bool:
@@ -60,8 +64,9 @@ def _is_transposed(x: Tensor) -> bool:
 
 def _tiles(x: Tensor, block: tuple[int, int]) -> Tensor:
     """`[grid rows, block rows, grid columns, block columns]`, with ragged edges filled with zeros."""
-    rows, columns = (min(side or length, length) for side, length in zip(block, x.shape, strict=True))
-    below, beside = -x.shape[0] % rows, -x.shape[1] % columns
+    height, width = x.shape
+    rows, columns = min(block[0] or height, height), min(block[1] or width, width)
+    below, beside = -height % rows, -width % columns
     if below or beside:
         x = pad(x, (0, beside, 0, below))
-    return x.reshape(x.shape[0] // rows, rows, x.shape[1] // columns, columns)
+    return x.reshape((height + below) // rows, rows, (width + beside) // columns, columns)

@@ -19,7 +19,7 @@ def scale_for(amax: Tensor, recipe: Recipe, role: str) -> Tensor:
     if recipe.amax_floor:
         amax = amax.clamp(min=recipe.amax_floor)
     if recipe.scale_rule.startswith("mx_"):
-        return torch.where(amax.isfinite(), 1 / _mx_descale(amax, target, recipe.scale_rule), 1.0)
+        return torch.where(amax < math.inf, _mx_descale(amax, target, recipe.scale_rule).reciprocal(), 1.0)
     # `number / tensor` multiplies by a reciprocal, which is not correctly rounded.
     scale = torch.full_like(amax, target.largest / 2**recipe.margin).div_(amax).clamp_(max=FLOAT32_LARGEST)
     if recipe.scale_rule == "pow2":

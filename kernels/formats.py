@@ -82,9 +82,11 @@ def decode(codes: Tensor, name: str) -> Tensor:
         raise ValueError(f"decode takes uint8 codes, got {codes.dtype}")
     if not codes.is_cpu:
         return codes.view(source.dtype).float()
+    # On a CPU, torch's own cast is several times slower than FP16's, and than a table.
+    if name == "e5m2":
+        return (codes.short() << 8).view(torch.float16).float()
     if codes.ndim == 2 and not codes.is_contiguous() and codes.T.is_contiguous():
         return decode(codes.T, name).T
-    # A table is several times faster than torch's own cast on a CPU.
     return _values(source).index_select(0, codes.reshape(-1).int()).view(codes.shape)
 
 

@@ -1,5 +1,7 @@
 """Any recipe on any device: real FP8 codes, multiplied in FP32."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +25,8 @@ class Emulated(Backend):
         return cast, cast.transposed() if rows == k else self.quantise(x.T, role, scale)
 
     def multiply(self, a: Quantised, b: Quantised, gemm: str) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):
+        kind = self.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
             return (a.dequantise() @ b.dequantise().T).bfloat16()
 
     def linear(self, master: nn.Linear) -> nn.Module:

@@ -20,7 +20,7 @@ import fp8gate
 from fp8gate.stages.training.attach.attachment import INTERVAL
 from fp8gate.stages.training.probes.optimiser.weight_watch import STEPS_PER_LOOK
 
-LAYERS, ROUNDS, WARM_UP = 4, 4, 12
+LAYERS, ROUNDS, WARM_UP = 4, 8, 12
 
 
 def build(library, width, device):
@@ -76,12 +76,13 @@ def main(library="torchao", width="256", tokens="512"):
                 turns.append({run: run.seconds(STEPS_PER_LOOK) for run in order})
             verdict = attachment.report().verdict
     step = statistics.median(turn[plain] for turn in turns)
-    between = statistics.median(turn[watched] / turn[plain] - 1 for turn in turns)
+    between = statistics.median(costs := [turn[watched] / turn[plain] - 1 for turn in turns])
     extra = (probed + 10 * followed) / step - 11
     same = all(map(torch.equal, plain.model.parameters(), watched.model.parameters()))
     card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"{card}, {library}, width {width}, {tokens} tokens: a step takes {1000 * step:.1f} ms; verdict {verdict}")
     print(f"a probed step takes {probed / step:.1f} steps, a followed one {followed / step:.2f}, others {between:+.2%}")
+    print(f"the others ranged from {min(costs):+.2%} to {max(costs):+.2%} over {ROUNDS} rounds")
     print(f"in all {between + extra / INTERVAL:+.2%} at an interval of {INTERVAL}; every bit is the same: {same}")
 
 

@@ -25,7 +25,7 @@ def swiglu_mlp(x: Tensor, gate_up: nn.Module, down: nn.Module) -> Tensor:
     """`down(silu(gate) * up)`, where `gate_up(x)` holds the gate and then the up projection.
 
     It is fused for BF16 inputs to `native` blockwise or delayed layers without bias, whose FFN width divides by 128.
-    Other layers are simply called.
+    Other layers are simply called, on Hopper with one kernel for the activation between them.
     """
     if not (type(gate_up) is Linear and type(down) is Linear and fuses(gate_up, down)):
         return _plain(x, gate_up, down)
@@ -89,8 +89,13 @@ def quantise_swiglu(
 
 
 def _plain(x: Tensor, gate_up: nn.Module, down: nn.Module) -> Tensor:
-    gate, up = gate_up(x).chunk(2, dim=-1)
-    y: Tensor = down(nn.functional.silu(gate) * up)
+    both = gate_up(x)
+    if mlp.takes(both):
+        hidden = swiglu(both.reshape(-1, both.shape[-1])).view(*both.shape[:-1], both.shape[-1] // 2)
+    else:
+        gate, up = both.chunk(2, dim=-1)
+        hidden = nn.functional.silu(gate) * up
+    y: Tensor = down(hidden)
     return y
 
 

@@ -1,6 +1,7 @@
 """Compiles a kernel on first use with NVRTC, which torch's CUDA wheels bring, and keeps the result on disk."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -50,6 +51,14 @@ def cubin_for(source: str) -> bytes:
         finally:
             draft.unlink(missing_ok=True)
     return cubin
+
+
+@functools.cache
+def is_installed() -> bool:
+    try:
+        return bool(nvrtc_version())
+    except RuntimeError:
+        return False
 
 
 def nvrtc_version() -> str:

@@ -19,18 +19,28 @@ VALUES_A_THREAD = 8
 WARP = 32
 
 
-def _traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """torch.compile sees one opaque operator, whose shape it learns from a call that launches nothing."""
+def takes(x: Tensor) -> bool:
+    """Whether to run a kernel on these rows in the place of torch's operators. The compiler fuses those by itself."""
+    in_rows = x.dtype == torch.bfloat16 and x.shape[-1] % (2 * VALUES_A_THREAD) == 0
+    return not casts.is_traced(x) and in_rows and driver.is_hopper(x.device) and compiler.is_installed()
+
+
+def traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch.compile sees one opaque operator, whose shape it learns from a call that launches nothing.
+
+    So does a dispatch mode, which can then follow values through the kernel.
+    """
     operator = torch.library.custom_op(f"fp8gate::{function.__name__}", function, mutates_args=())
     operator.register_fake(function)
 
     def call(*tensors: Any) -> Tensor:
-        return (operator if casts.is_traced(tensors[0]) else function)(*tensors)
+        is_seen = casts.is_traced(tensors[0]) or torch._C._len_torch_dispatch_stack()
+        return (operator if is_seen else function)(*tensors)
 
     return call
 
 
-@_traceable
+@traceable
 def swiglu(both: Tensor, gradient: Tensor | None) -> Tensor:
     """SwiGLU's result or, given that result's gradient, the gradient of its input."""
     rows, width = both.shape[0], both.shape[1] // 2
@@ -39,7 +49,7 @@ def swiglu(both: Tensor, gradient: Tensor | None) -> Tensor:
     return _run("swiglu", source, rows * width // VALUES_A_THREAD, (both, gradient, None), output, (rows, width, 1))
 
 
-@_traceable
+@traceable
 def sum_routes(rows: Tensor, positions: Tensor, gates: Tensor | None) -> Tensor:
     """Each token's rows, which `positions[tokens, top_k]` names: weighted by FP32 `gates` in FP32, or plain in BF16."""
     (tokens, top_k), width = positions.shape, rows.shape[1]
@@ -48,7 +58,7 @@ def sum_routes(rows: Tensor, positions: Tensor, gates: Tensor | None) -> Tensor:
     return _run("sum_routes", source, threads, (rows, gates, positions), output, (tokens, width, top_k))
 
 
-@_traceable
+@traceable
 def dot_routes(rows: Tensor, positions: Tensor, gradient: Tensor) -> Tensor:
     """The gradient of the gates, from the FP32 gradient of their weighted sum."""
     (tokens, top_k), output = positions.shape, gradient.new_empty(positions.shape)
@@ -68,8 +78,8 @@ def _run(
     return output
 
 
-def source_of(source: int) -> str:
-    return casts.source_of("mlp.cu", torch.bfloat16, casts.Rule("e4m3", casts.STRIPS, source, False, False, 0.0, 0.0))
+def source_of(source: int, file: str = "mlp.cu") -> str:
+    return casts.source_of(file, torch.bfloat16, casts.Rule("e4m3", casts.STRIPS, source, False, False, 0.0, 0.0))
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fp8gate.conf.workload import DecoderConfig
+from fp8gate.kernels.hopper import mlp, rotary
 from fp8gate.kernels.swiglu import swiglu_mlp
 
 INITIAL_SD = 0.02
@@ -72,8 +73,8 @@ class Attention(nn.Module):
         """Takes the place of `attend` while attention runs in FP8."""
 
     def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q, k, v = (each.transpose(1, 2) for each in (_rotate(q, rotation), _rotate(k, rotation), v))
+        qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1))
+        q, k, v = (each.transpose(1, 2) for each in _rotated(qkv, rotation))
         attend = self.attend if self.core is None else self.core
         y: Tensor = self.out(attend(q, k, v, causal=True).transpose(1, 2).flatten(2))
         return y
@@ -97,6 +98,13 @@ def _rotation(length: int, width: int, device: torch.device) -> Tensor:
     frequencies = ROTARY_BASE ** (-torch.arange(0, width, 2, device=device) / width)
     angles = torch.arange(length, device=device)[:, None, None] * frequencies
     return torch.view_as_real(torch.polar(torch.ones_like(angles), angles))
+
+
+def _rotated(qkv: Tensor, rotation: Tensor) -> tuple[Tensor, ...]:
+    if mlp.takes(qkv):
+        return rotary.rotated(qkv, rotation)
+    q, k, v = qkv.unbind(2)
+    return _rotate(q, rotation), _rotate(k, rotation), v
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ LIBRARIES = ("torch", "torchao", "deepspeed", "megatron", "transformer_engine")
 """Their functions hold state, or exist to communicate."""
 FUSED_KERNELS = ("fp8gate.kernels.swiglu", "fp8gate.kernels.expert_mlp")
 """Their functions take BF16 alone. Conformance holds them to exact results, in `fused-mlp` and `fused-experts`."""
+ROTATION = "fp8gate.kernels.hopper.rotary"
+"""Its function takes BF16 alone too. It is the built-in model's own, and the same in both arms."""
 EXCHANGE = "fp8gate.kernels.expert_parallel"
 """Its function only communicates. Conformance holds it to one rank's results, in `routing` and `reduction`."""
 _PLAIN = (bool, int, float, str, enum.Enum, torch.dtype, torch.device, type(None))
@@ -32,7 +34,7 @@ _OPERATOR = "GeneratedBackwardFor_"
 def users_function(node: Any) -> type | None:
     """The class behind an autograd node, if it is the user's own."""
     cls = getattr(node, "_forward_cls", None)
-    if cls is None or cls.__module__ in (*FUSED_KERNELS, EXCHANGE):
+    if cls is None or cls.__module__ in (*FUSED_KERNELS, ROTATION, EXCHANGE):
         return None
     if cls.__name__.startswith(_OPERATOR):
         is_own = not cls.__name__.removeprefix(_OPERATOR).startswith((*LIBRARIES, "fp8gate", "_"))

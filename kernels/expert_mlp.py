@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from fp8gate.kernels import sliced
 from fp8gate.kernels.backends.native import InOneLaunch
 from fp8gate.kernels.grouped import Experts, gemm_of
-from fp8gate.kernels.grouped_gemm import MULTIPLE, Products, Rows, parts_of
+from fp8gate.kernels.grouped_gemm import MULTIPLE, Products, Rows, check_operands, parts_of, through_layers
 from fp8gate.kernels.hopper import casts, mlp
+from fp8gate.kernels.quantise import Quantised, stand_in
 from fp8gate.kernels.routing import Routes
 from fp8gate.kernels.swiglu import autocast, has_backward, is_watched, swiglu
 
-__all__ = ["expert_mlp"]
+__all__ = ["SwigluExperts", "expert_mlp"]
 
 
 def expert_mlp(x: Tensor, routes: Routes, gates: Tensor, gate_up: Experts, down: Experts) -> Tensor:
@@ -37,7 +38,7 @@ def expert_mlp(x: Tensor, routes: Routes, gates: Tensor, gate_up: Experts, down:
     y: Tensor
     if is_watched((gate_up, down, *gate_up, *down)) or not has_backward(x, up_weights):
         positions = routes.positions()
-        rows = _Dispatch.apply(x, order, positions)  # type: ignore[no-untyped-call]
+        rows = _Dispatch.apply(x, order, positions, True)  # type: ignore[no-untyped-call]
         rows = down(swiglu(gate_up(rows, offsets)), offsets).bfloat16()
         y = _Combine.apply(rows, gates, order, positions)  # type: ignore[no-untyped-call]
         return y
@@ -47,12 +48,58 @@ def expert_mlp(x: Tensor, routes: Routes, gates: Tensor, gate_up: Experts, down:
     return y
 
 
+class SwigluExperts(nn.Module):
+    """The same experts without the routing: called like `Experts`, on rows that stand expert after expert.
+
+    SwiGLU is computed inside the quantiser wherever `expert_mlp` would do that, with the same bits.
+    """
+
+    def __init__(self, gate_up: Experts, down: Experts) -> None:
+        super().__init__()
+        if len(gate_up) != len(down):
+            raise ValueError(f"gate_up has {len(gate_up)} experts, but down has {len(down)}")
+        self.gate_up, self.down = gate_up, down
+
+    def forward(self, rows: Tensor, offsets: Tensor, given: Quantised | None = None) -> Tensor:
+        """`given` is as in `through_layers`, and only for one-launch experts that nothing watches."""
+        gate_up, down = self.gate_up, self.down
+        fused = fuses(gate_up, down) and (rows := autocast(rows)).dtype == torch.bfloat16
+        if fused and not is_watched((gate_up, down, *gate_up, *down)) and has_backward(rows, gate_up.parameters()):
+            return self._fused(rows, offsets, given)
+        if given is None:
+            both = gate_up(rows, offsets)
+        else:
+            both = through_layers(_gemm(gate_up).recipe, list(gate_up), rows, offsets, given)
+        gate, up = both.chunk(2, dim=-1)
+        y: Tensor = down(swiglu(both) if fused else nn.functional.silu(gate) * up, offsets)
+        return y
+
+    def _fused(self, rows: Tensor, offsets: Tensor, given: Quantised | None) -> Tensor:
+        (up_weights, up_scales), (down_weights, down_scales) = parts_of(list(self.gate_up)), parts_of(list(self.down))
+        check_operands(rows, up_weights[0], offsets, len(up_weights))
+        first = Products.of(_gemm(self.gate_up).recipe, up_weights, up_scales, rows.device, dgrad=rows.requires_grad)
+        second = Products.of(_gemm(self.down).recipe, down_weights, down_scales, rows.device, dgrad=True)
+        y: Tensor = _FusedRows.apply(rows, offsets.contiguous(), given, first, second, *up_weights, *down_weights)  # type: ignore[no-untyped-call]
+        return y
+
+
+def dispatch(x: Tensor, routes: Routes, *, gather: bool) -> Tensor:
+    """`routes.dispatch` of BF16 tokens on Hopper, with the fused path's gradient. Without `gather`, a `stand_in`."""
+    rows: Tensor = _Dispatch.apply(x, routes.order, routes.positions(), gather)  # type: ignore[no-untyped-call]
+    return rows
+
+
+def combine(rows: Tensor, routes: Routes, gates: Tensor) -> Tensor:
+    """`routes.combine` of BF16 rows on Hopper, by the fused path's kernels."""
+    y: Tensor = _Combine.apply(rows, gates.float(), routes.order, routes.positions())  # type: ignore[no-untyped-call]
+    return y
+
+
 def fuses(gate_up: Experts, down: Experts) -> bool:
     """Whether the experts suit the fused path."""
     if not all(type(experts) is Experts and isinstance(_gemm(experts), InOneLaunch) for experts in (gate_up, down)):
         return False
-    first: Any = gate_up[0]
-    second: Any = down[0]
+    first, second = gate_up.first, down.first
     return bool(
         first.out_features == 2 * second.in_features
         and second.in_features % casts.SIDE == 0
@@ -61,7 +108,7 @@ def fuses(gate_up: Experts, down: Experts) -> bool:
 
 
 def _gemm(experts: Experts) -> Any:
-    return gemm_of(experts[0])
+    return gemm_of(experts.first)
 
 
 def _check(x: Tensor, routes: Routes, gates: Tensor, gate_up: Experts, down: Experts) -> None:
@@ -81,13 +128,13 @@ def _check(x: Tensor, routes: Routes, gates: Tensor, gate_up: Experts, down: Exp
 
 class _Dispatch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, positions: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, order: Tensor, positions: Tensor, gather: bool) -> Tensor:
         ctx.save_for_backward(positions)
-        return sliced.values_of(x, casts.GATHERED, None, order)
+        return sliced.values_of(x, casts.GATHERED, None, order) if gather else stand_in(x, (len(order), x.shape[1]))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return mlp.sum_routes(gradient, ctx.saved_tensors[0], None), None, None
+        return mlp.sum_routes(gradient, ctx.saved_tensors[0], None), None, None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -131,3 +178,30 @@ class _FusedExperts(torch.autograd.Function):
         dgates = mlp.dot_routes(rows, positions, dy) if ctx.needs_input_grad[1] else None
         frozen = [None] * ctx.experts
         return dx, dgates, None, None, None, None, *(dgate_up or frozen), *(ddown or frozen)
+
+
+class _FusedRows(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        offsets: Tensor,
+        given: Quantised | None,
+        first: Products,
+        second: Products,
+        *weights: Tensor,
+    ) -> Tensor:
+        experts = len(weights) // 2
+        both, up_kept = first.forward(Rows(rows), weights[:experts], offsets, given)
+        results, down_kept = second.forward(Rows(both, casts.SWIGLU), weights[experts:], offsets)
+        ctx.save_for_backward(offsets, both, *up_kept, *down_kept)
+        ctx.products, ctx.experts, ctx.up_kept = (first, second), experts, len(up_kept)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (first, second), (offsets, both, *kept) = ctx.products, ctx.saved_tensors
+        dhidden, ddown = second.backward(Rows(dy), kept[ctx.up_kept :], offsets)
+        drows, dgate_up = first.backward(Rows(both, casts.SWIGLU_GRADIENT, dhidden), kept[: ctx.up_kept], offsets)
+        frozen = [None] * ctx.experts
+        return drows, None, None, None, None, *(dgate_up or frozen), *(ddown or frozen)

@@ -6,7 +6,7 @@ its first row, and one that gets no rows has a gradient of zero.
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,11 @@ class Experts(nn.ModuleList):
         for layer in experts:
             vars(layer)["grouped_gemm"] = gemm
         return experts
+
+    @property
+    def first(self) -> Any:
+        """A rank's share keeps the experts' numbers as their names, so it may have no index 0."""
+        return next(iter(self))
 
     @property
     def linears(self) -> list[nn.Linear]:

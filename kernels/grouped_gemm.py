@@ -13,6 +13,7 @@ from fp8gate.kernels.delayed import DelayedScales, current_scales
 from fp8gate.kernels.fused_quantise import push_each
 from fp8gate.kernels.hopper import casts, driver
 from fp8gate.kernels.hopper import grouped as hopper
+from fp8gate.kernels.quantise import Quantised
 from fp8gate.kernels.recipes import ROLES, WHOLE, Recipe
 
 __all__ = ["grouped_linear", "refusal"]
@@ -55,15 +56,20 @@ def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor, recipe: Recipe) -
     """
     if reason := refusal(recipe):
         raise ValueError(reason)
-    _check(x, weight, offsets)
+    check_operands(x, weight, offsets)
     return _apply(x, [weight], offsets, recipe, [])
 
 
-def through_layers(recipe: Recipe, layers: Sequence[nn.Module], x: Tensor, offsets: Tensor) -> Tensor:
-    """`grouped_linear` over `Linear` layers of one shape, with their delayed scales and no copy of their weights."""
+def through_layers(
+    recipe: Recipe, layers: Sequence[nn.Module], x: Tensor, offsets: Tensor, given: Quantised | None = None
+) -> Tensor:
+    """`grouped_linear` over `Linear` layers of one shape, with their delayed scales and no copy of their weights.
+
+    `given` is the recipe's cast of x, with descales by row, and x is then only its `stand_in`.
+    """
     weights, delayed = parts_of(layers)
-    _check(x, weights[0], offsets, len(weights))
-    return _apply(x, weights, offsets, recipe, delayed, learning=layers[0].training)
+    check_operands(x, weights[0], offsets, len(weights))
+    return _apply(x, weights, offsets, recipe, delayed, learning=layers[0].training, given=given)
 
 
 def parts_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[DelayedScales]]:
@@ -107,15 +113,25 @@ class Products:
         wgrad = training and any(weight.requires_grad for weight in weights)
         return cls(recipe, delayed, training and dgrad, wgrad, first.dtype, first.ndim == 3)
 
-    def forward(self, rows: Rows, weights: Sequence[Tensor], offsets: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The BF16 result, and what `backward` needs: the transposes, then delayed scaling's scales and amaxes."""
+    def forward(
+        self, rows: Rows, weights: Sequence[Tensor], offsets: Tensor, given: Quantised | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The BF16 result, and what `backward` needs: the transposes, then delayed scaling's scales and amaxes.
+
+        A `given` cast of the rows is multiplied as it is, and wgrad's transpose is cast from its values.
+        """
         scales = current_scales(self.delayed) if self.delayed else None
         # The weights go first, because their cast is the longest for which the host can run ahead.
         if self.stacked:
             weight = self._cast(Rows(weights[0]), None, "weight", scales, turned=self.dgrad)
         else:
             weight = _cast_each(list(weights), None, *_rule(self.recipe, "weight", self.dgrad, scales))
-        x = self._cast(rows, offsets, "input", scales, turned=self.wgrad)
+        if given is None:
+            x = self._cast(rows, offsets, "input", scales, turned=self.wgrad)
+        else:
+            x = sliced.from_rows(given, offsets)
+            if self.wgrad:
+                x += self._cast(Rows(given.dequantise().to(rows.x.dtype)), offsets, "input", None, turned=True)[2:]
         seen = [] if scales is None else [scales, x[-1], weight[-1]]
         return _by_rows(*x[:2], *weight[:2], offsets), [
             *weight[2 : 2 + 2 * self.dgrad],
@@ -154,6 +170,13 @@ def cast(x: Tensor, offsets: Tensor | None, recipe: Recipe, role: str, *, turned
     return outputs
 
 
+def cast_routed(x: Tensor, order: Tensor, offsets: Tensor, recipe: Recipe, scales: Tensor | None) -> Quantised:
+    """Each route's row of x, gathered inside the quantiser, with descales by row. `scales` has one for each group."""
+    rule = (*_rule(recipe, "input", False, None)[:-1], scales)
+    data, descale, *_ = _cast(x.detach(), offsets, *rule, casts.GATHERED, None, order)
+    return sliced.to_rows(data, descale if recipe.block_k else descale[:1], offsets, x.shape[1])
+
+
 def _blocks(recipe: Recipe) -> str | None:
     return BLOCKS.get((recipe.block_rows, recipe.weight_block_rows, recipe.block_k))
 
@@ -172,14 +195,15 @@ def _apply(
     delayed: list[DelayedScales],
     *,
     learning: bool = False,
+    given: Quantised | None = None,
 ) -> Tensor:
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     products, offsets = Products.of(recipe, weights, delayed, x.device, dgrad=x.requires_grad), offsets.contiguous()
     if products.dgrad or products.wgrad:
-        y: Tensor = _GroupedGemms.apply(x, offsets, products, *weights)  # type: ignore[no-untyped-call]
+        y: Tensor = _GroupedGemms.apply(x, offsets, products, given, *weights)  # type: ignore[no-untyped-call]
         return y
-    y, kept = products.forward(Rows(x), weights, offsets)
+    y, kept = products.forward(Rows(x), weights, offsets, given)
     if delayed and learning and torch.is_grad_enabled():
         # Frozen layers have no backward pass in which to advance.
         products.advance(kept, torch.zeros_like(kept[-1]))
@@ -188,8 +212,10 @@ def _apply(
 
 class _GroupedGemms(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, offsets: Tensor, products: Products, *weights: Tensor) -> Tensor:
-        y, kept = products.forward(Rows(x), weights, offsets)
+    def forward(
+        ctx: Any, x: Tensor, offsets: Tensor, products: Products, given: Quantised | None, *weights: Tensor
+    ) -> Tensor:
+        y, kept = products.forward(Rows(x), weights, offsets, given)
         ctx.save_for_backward(offsets, *kept)
         ctx.products, ctx.weights = products, len(weights)
         return y if x.dtype == y.dtype else y.to(x.dtype)
@@ -198,10 +224,10 @@ class _GroupedGemms(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         offsets, *kept = ctx.saved_tensors
         dx, dweights = ctx.products.backward(Rows(dy), kept, offsets)
-        return dx, None, None, *(dweights or [None] * ctx.weights)
+        return dx, None, None, None, *(dweights or [None] * ctx.weights)
 
 
-def _check(x: Tensor, weight: Tensor, offsets: Tensor, experts: int | None = None) -> None:
+def check_operands(x: Tensor, weight: Tensor, offsets: Tensor, experts: int | None = None) -> None:
     """With `experts`, the weight is one of that many."""
     floats = hopper.INPUT_DTYPES
     for name, tensor, ndim, dtypes in (

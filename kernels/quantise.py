@@ -1,5 +1,7 @@
 """The reference quantiser: plain torch, any device, any recipe."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,6 +47,11 @@ class Quantised:
     def transposed(self) -> "Quantised":
         """The same values. Only for square blocks is that what quantising the transpose gives."""
         return Quantised(self.data.T, self.descale.T)
+
+
+def stand_in(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Takes the gradient of rows that exist only as a cast. It needs no memory, and whatever reads it gets NaN."""
+    return like.new_full((), math.nan).expand(*shape)
 
 
 def quantise(x: Tensor, recipe: Recipe, role: str, scale: Tensor | None = None) -> Quantised:

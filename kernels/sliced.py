@@ -140,6 +140,23 @@ def cast(
     return outputs
 
 
+def from_rows(cast: Quantised, offsets: Tensor) -> list[Tensor]:
+    """The operand that holds these very codes and descales, which are by row. No row may lie past the last offset."""
+    (rows, columns), codes = cast.data.shape, cast.data.view(torch.uint8)
+    slices, missing = ceil_div(columns, SLICE), -columns % SLICE
+    whole = (pad(codes, (0, missing)) if missing else codes).unflatten(1, (slices, SLICE))
+    data = whole.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    descale = cast.descale.new_zeros(slices, (first_slice(rows, len(offsets)) + 1) * SLICE)
+    descale[:, _descale_places(offsets, rows)] = cast.descale.T
+    return [data.view(cast.data.dtype), descale]
+
+
+def to_rows(data: Tensor, descale: Tensor, offsets: Tensor, columns: int) -> Quantised:
+    """The reverse, with a descale for each slice."""
+    codes = data.view(torch.uint8).transpose(0, 1).flatten(1)[:, :columns]
+    return Quantised(codes.view(data.dtype), descale.T[_descale_places(offsets, len(codes))])
+
+
 def by_rows(a: Tensor, a_descale: Tensor, b: Tensor, b_descale: Tensor, offsets: Tensor) -> Tensor:
     """Each group of tokens times its expert's weights, as BF16 `[T, N]`: fprop and dgrad."""
     slices, tokens, _ = a.shape
@@ -165,6 +182,14 @@ def by_k(a: Tensor, a_descale: Tensor, b: Tensor, b_descale: Tensor, offsets: Te
 def _descales(start: int, end: int, group: int) -> slice:
     first = first_slice(start, group) * SLICE
     return slice(first, first + end - start)
+
+
+def _descale_places(offsets: Tensor, tokens: int) -> Tensor:
+    """`_descales` for every row, without the host."""
+    rows, ends = torch.arange(tokens, device=offsets.device), offsets.long()
+    groups = torch.searchsorted(ends, rows, right=True)
+    starts = pad(ends, (1, 0))[groups]
+    return (starts // SLICE + groups) * SLICE + rows - starts
 
 
 def _values(data: Tensor, descale: Tensor) -> Tensor:

@@ -63,6 +63,16 @@ def test_two_ranks_agree_with_one(jobs, ranks, recipe):
     assert [[name.split(".")[-2] for name in own if ".down." in name] for own in held] == [["0", "1"], ["2", "3"]]
 
 
+def test_experts_that_work_in_runs_agree_with_one_rank(jobs):
+    settings = [*SMALL, "layers.include=[*.mlp.*]", "model.experts=8"]
+    alone, sharded = open_engine(load_config(settings)), open_engine(load_config([*settings, *SHARDED]))
+    try:
+        gradient, *_ = sharded.run(jobs.steps, no_sink, sharded.config, "delayed", 1)
+    finally:
+        sharded.close()
+    assert distance(gradient, jobs.steps(alone, no_sink, alone.config, "delayed", 1)[0]) < 2.0**-8
+
+
 @pytest.mark.slow
 def test_the_invariants_hold(jobs, ranks):
     findings = ranks.run(jobs.conformance, no_sink, "delayed")

@@ -24,8 +24,8 @@ FUSED_KERNELS = ("fp8gate.kernels.swiglu", "fp8gate.kernels.expert_mlp")
 """Their functions take BF16 alone. Conformance holds them to exact results, in `fused-mlp` and `fused-experts`."""
 ROTATION = "fp8gate.kernels.hopper.rotary"
 """Its function takes BF16 alone too. It is the built-in model's own, and the same in both arms."""
-EXCHANGE = "fp8gate.kernels.expert_parallel"
-"""Its function only communicates. Conformance holds it to one rank's results, in `routing` and `reduction`."""
+EXCHANGE = "fp8gate.kernels.exchange"
+"""Its functions only communicate. Conformance holds them to one rank's results, in `routing` and `reduction`."""
 _PLAIN = (bool, int, float, str, enum.Enum, torch.dtype, torch.device, type(None))
 _OPERATOR = "GeneratedBackwardFor_"
 """How the class behind a `torch.library.custom_op` is named, before the operator's namespace."""

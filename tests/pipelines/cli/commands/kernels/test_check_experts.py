@@ -167,3 +167,11 @@ def test_bad_input_names_its_cause(fp8gate, line, cause):
     code, report = fp8gate(line)
     assert code == 2
     assert cause in report["errors"][0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("recipe", "count"), [("blockwise", 1), ("blockwise", 2), ("tensorwise", 2), ("rowwise", 2)])
+def test_the_native_kernels_pass(recipe, count, tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8GATE_HOME", str(tmp_path))
+    line = f"check-experts native --recipe {recipe} --ranks {count} --device cuda"
+    assert main(line.split()) == 0

@@ -332,12 +332,17 @@ def slightly_large(healthy):
     return lambda *arguments: healthy(*arguments) * 1.01
 
 
+def with_large_results(healthy):
+    return lambda *layers: slightly_large(healthy(*layers))
+
+
 @pytest.mark.parametrize(
     ("name", "where", "fault", "message"),
     [
         ("blockwise", "swiglu.quantise_swiglu", one_wrong_code, "weight differs"),
         ("delayed", "swiglu.push_each", with_stale_history, "delayed.scale differs"),
         ("blockwise", "expert_mlp.Rows", with_unweighted_gradient, "gradient of input differs"),
+        ("blockwise", "expert_mlp.SwigluExperts", with_large_results, "output of SwigluExperts differs"),
         ("blockwise", "hopper.mlp.sum_routes", slightly_large, "gradient of the dispatch is beyond"),
         ("blockwise", "hopper.mlp.dot_routes", slightly_large, "gradient of the weighted sum is beyond"),
     ],

@@ -83,7 +83,7 @@ def _layers(backend: Backend, masters: Sequence[Any]) -> nn.ModuleList:
 def _run(backend: Backend, case: Case, check: str, seed: int) -> Iterator[list[CaseResult]]:
     device, random = backend.device, stream(seed, str(case))
     masters = _masters(case, device, seed)
-    fused, watched = _layers(backend, masters), _layers(backend, masters)
+    fused, watched, as_shard = (_layers(backend, masters) for _ in range(3))
     between: list[Tensor] = []
     for layer in watched:
         layer.register_forward_hook(lambda _, inputs, output: between.extend((inputs[0], output)))
@@ -100,6 +100,11 @@ def _run(backend: Backend, case: Case, check: str, seed: int) -> Iterator[list[C
         got, _ = _step(fused, inputs, routes, dy, [])
         expected, gradients = _step(watched, inputs, routes, dy, between)
         problems = [f"the {name} differs from that of the layers called one by one" for name in _unlike(got, expected)]
+        if routes is not None:
+            got, _ = _step(as_shard, inputs, routes, dy, [], _as_a_shard)
+            problems += [
+                f"the {name} of SwigluExperts differs from that of its layers" for name in _unlike(got, expected)
+            ]
         if math.isfinite(magnitude):
             wrong = _inexact(inputs, routes, dy, expected, between, gradients)
             problems += [f"the {name} is beyond its rounding" for name in wrong]
@@ -107,14 +112,25 @@ def _run(backend: Backend, case: Case, check: str, seed: int) -> Iterator[list[C
         yield failures[:1] or [CaseResult(check, str(case))]
 
 
+def _as_a_shard(x: Tensor, routes: Routes, gates: Tensor, gate_up: Experts, down: Experts) -> Tensor:
+    """The parts that `ShardedExperts` puts on either side of its exchange."""
+    rows = expert_mlp.SwigluExperts(gate_up, down)(expert_mlp.dispatch(x, routes, gather=True), routes.offsets)
+    return expert_mlp.combine(rows, routes, gates)
+
+
 def _step(
-    layers: Any, inputs: dict[str, Tensor], routes: Routes | None, dy: Tensor, between: list[Tensor]
+    layers: Any,
+    inputs: dict[str, Tensor],
+    routes: Routes | None,
+    dy: Tensor,
+    between: list[Tensor],
+    mixture: Callable[..., Tensor] | None = None,
 ) -> tuple[dict[str, Tensor], Sequence[Tensor]]:
     """Every result by name, and the gradients of the tensors that the pass adds to `between`."""
     if routes is None:
         y = swiglu.swiglu_mlp(inputs["input"], *layers)
     else:
-        y = expert_mlp.expert_mlp(inputs["input"], routes, inputs["gates"], *layers)
+        y = (mixture or expert_mlp.expert_mlp)(inputs["input"], routes, inputs["gates"], *layers)
     leaves = inputs | dict(layers.named_parameters())
     gradients = torch.autograd.grad(y, [*leaves.values(), *between], dy.to(y.dtype))
     results = {f"gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=False)}

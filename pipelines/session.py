@@ -116,6 +116,7 @@ class Session:
         """Forks come last, since they start from what their baselines save."""
         new = [each for each in dict.fromkeys(requests) if each not in self._tried]
         forks = [each for each in new if each.fork]
+        self.expect(new)
         with Trunks(self.home) as trunks:
             jobs = {each: ArmJob(request=each) for each in (*(fork.baseline for fork in forks), *new) if not each.fork}
             for baseline in dict.fromkeys(fork.baseline for fork in forks):

@@ -65,13 +65,18 @@ def test_swiglu_between_any_layers_is_rounded_once(shape):
     assert_rounded_once(torch.autograd.grad(got, both, dy)[0], torch.autograd.grad(exact, wide, dy.double())[0])
 
 
+class Detached(nn.Module):
+    def forward(self, x):
+        return x.detach()
+
+
 def test_the_probes_follow_a_weight_through_these_kernels():
     config = load_config(["train.steps=6", "backend=native", "recipes=[tensorwise]"])
-    engine = LocalEngine(config)
-    with engine.trainer(config, seed=0, backend=engine.backends["tensorwise"]) as trainer:
-        trainer.model.blocks[-1].mlp_norm.register_forward_hook(lambda module, inputs, output: output.detach())
-        trainer.model.blocks[-1].attention_norm.register_forward_hook(lambda module, inputs, output: output.detach())
+    with LocalEngine(config).trainer(config, seed=0, backend=None) as trainer:
+        block = trainer.model.blocks[-1]
+        for name in ("attention_norm", "mlp_norm"):
+            block.set_submodule(name, nn.Sequential(block.get_submodule(name), Detached()))
         _, findings = train_arm(trainer, lambda step, metrics: None)
-    said = " ".join(each.message + str(each.details) for each in findings if each.status is Status.FAIL)
-    assert "mlp_norm.weight" in said
-    assert "attention_norm.weight" in said
+    (cut,) = (each for each in findings if each.check == "cut_off")
+    assert cut.status is Status.FAIL
+    assert set(cut.details["parameters"]) == {"blocks.1.attention_norm.0.weight", "blocks.1.mlp_norm.0.weight"}

@@ -14,7 +14,7 @@ from fp8gate.validation.arms import LONG, Request
 pytestmark = pytest.mark.gpu
 SMALL = [
     *("engine=deepspeed", "engine.timeout=90", "model.layers=1", "train.batch_size=8", "train.evaluation_batches=1"),
-    *("recipes=[delayed]", "stability.checkpoint_interval=10", "throughput.rounds=3"),
+    *("recipes=[delayed]", "stability.checkpoint_interval=10", "throughput.rounds=3", "throughput.model=own"),
 ]
 
 

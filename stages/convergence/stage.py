@@ -23,36 +23,58 @@ class Convergence(Stage):
         config, settings = work.config, work.config.parity
         if settings.design == "forks" and (why := design.why_no_forks(config)):
             work.say(f"Note: parity is judged on whole runs, not on forks: {why}")
-        latest: dict[str, list[Finding]] = {}
-        spent_on: set[Request] = set()
-        whole_pairs = dict.fromkeys(conforming(config, earlier), 0)
+        looks = _Looks(work, conforming(config, earlier))
         for look in settings.planned_looks:
             seeds = settings.planned_seeds[:look]
-            for recipe in whole_pairs:
-                if not (design.uses_forks(config) and recipe in latest) or judging.needs_whole_runs(latest[recipe]):
-                    whole_pairs[recipe] = look
-            requests = design.requests_for(config, whole_pairs, seeds)
-            if not whole_pairs or not _within_budget(work, spent_on, requests):
+            if not looks.take(seeds, list(looks.whole_pairs)):
                 break
-            spent_on.update(requests)
-            _train(work, requests, seeds)
-            still_open = {}
-            with work.noting_errors(BASELINE):
-                for recipe, count in whole_pairs.items():
-                    # No seed is ever dropped, so a recipe with a crashed arm is not judged at this look.
-                    if not all(each in work.arms for each in design.requests_for(config, {recipe: count}, seeds)):
-                        continue
-                    latest[BASELINE] = _judge_baselines(work, seeds)
-                    latest[recipe] = _judge_recipe(work, recipe, seeds, count)
-                    if worst(latest[BASELINE]) is Status.PASS and judging.needs_more_seeds(latest[recipe]):
-                        still_open[recipe] = count
-                        if look < settings.planned_looks[-1]:
-                            work.say(judging.outlook(latest[recipe], settings))
-            whole_pairs = still_open
-        return [finding for found in latest.values() for finding in found]
+            # Whole runs of these very seeds may settle a doubt about their forks, and the last look has no other.
+            if (behind := looks.short_of_whole_runs(look)) and not looks.take(seeds, behind):
+                break
+            for recipe in looks.whole_pairs if look < settings.planned_looks[-1] else ():
+                work.say(judging.outlook(looks.latest[recipe], settings))
+        return [finding for found in looks.latest.values() for finding in found]
 
 
 STAGE = Convergence()
+
+
+class _Looks:
+    def __init__(self, work: Work, recipes: Sequence[str]) -> None:
+        self.work = work
+        self.latest: dict[str, list[Finding]] = {}
+        self.whole_pairs = dict.fromkeys(recipes, 0)
+        """By recipe that is still open."""
+        self._spent_on: set[Request] = set()
+
+    def short_of_whole_runs(self, look: int) -> list[str]:
+        """The open recipes that need one for each seed of this look, and have fewer."""
+        forked = self.latest if design.uses_forks(self.work.config) else {}
+        fewer = (recipe for recipe, count in self.whole_pairs.items() if count < look)
+        return [recipe for recipe in fewer if recipe not in forked or judging.needs_whole_runs(forked[recipe])]
+
+    def take(self, seeds: Sequence[int], recipes: Sequence[str]) -> bool:
+        """Train and judge these open recipes on these seeds. False if there is none, or the budget forbids it."""
+        work, config, short = self.work, self.work.config, self.short_of_whole_runs(len(seeds))
+        whole_pairs = {recipe: len(seeds) if recipe in short else self.whole_pairs[recipe] for recipe in recipes}
+        requests = design.requests_for(config, whole_pairs, seeds)
+        if not recipes or not _within_budget(work, self._spent_on, requests):
+            return False
+        self._spent_on.update(requests)
+        _train(work, requests, seeds)
+        still_open = {}
+        with work.noting_errors(BASELINE):
+            for recipe, count in whole_pairs.items():
+                # No seed is ever dropped, so a recipe with a crashed arm is not judged at this look.
+                if not all(each in work.arms for each in design.requests_for(config, {recipe: count}, seeds)):
+                    continue
+                self.latest[BASELINE] = _judge_baselines(work, seeds)
+                self.latest[recipe] = _judge_recipe(work, recipe, seeds, count)
+                if worst(self.latest[BASELINE]) is Status.PASS and judging.needs_more_seeds(self.latest[recipe]):
+                    still_open[recipe] = count
+        closed = set(recipes) - set(still_open)
+        self.whole_pairs = {key: count for key, count in (self.whole_pairs | still_open).items() if key not in closed}
+        return True
 
 
 def _train(work: Work, requests: Sequence[Request], seeds: Sequence[int]) -> None:

@@ -337,6 +337,18 @@ def test_harm_before_the_first_fork_brings_more_whole_runs_and_no_pass(run):
     assert "parity.design=whole" in parity.message
 
 
+@pytest.mark.parametrize(("whole_gap", "state"), [(0.5, "Passed"), (0.95, "Inconclusive")])
+def test_a_bend_that_shows_at_the_last_look_is_settled_by_whole_runs_of_its_seeds(run, whole_gap, state):
+    def gap(sign, fork):
+        return {0: whole_gap + 0.3 * sign, 4: 0.45 + 0.1 * sign}.get(fork, 0.2 + 0.001 * sign)
+
+    # Three seeds are too few to show that the first fork lies above the line.
+    workers = MadeUpWorkers({"delayed": [functools.partial(gap, sign) for sign in (1, -1, 0, 1, -1, 0, 1, -1)]})
+    outcome = run(workers, *FORKS, "recipes=[delayed]", "parity.looks=[3,8]")
+    assert (outcome.state.name, len(found(outcome.report, "parity")["delayed"].details["whole_gaps"])) == (state, 8)
+    assert workers.trained("delayed") == 8 * 4
+
+
 @pytest.mark.parametrize(("arms", "pairs", "state"), [(25, 8, "Inconclusive"), (40, 16, "Passed")])
 def test_a_budget_takes_further_looks_while_they_fit(run, arms, pairs, state):
     budget = (f"parity.budget={arms / 3600}", "stages=[convergence]", "recipes=[delayed]")

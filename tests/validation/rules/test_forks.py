@@ -38,6 +38,9 @@ def verdict(gaps, margin, looks):
     for look in looks:
         whole_runs = look if doubt else whole_runs
         status, doubt = forked(gaps[:look], whole_runs, len(looks)).decide(margin)
+        if doubt and whole_runs < look:
+            whole_runs = look
+            status, doubt = forked(gaps[:look], whole_runs, len(looks)).decide(margin)
         if status is not Status.INCONCLUSIVE:
             break
     return status

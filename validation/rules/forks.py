@@ -7,7 +7,7 @@ follows a bend. A pass needs both under the margin, so it does not rest on a ben
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -54,13 +54,16 @@ class ForkedGaps:
 
     @cached_property
     def bend(self) -> Estimate:
-        """By how much the parabola ends above the line."""
-        return self.estimate(self.on_parabola - self.on_line)
+        """By how much the parabola ends above the line.
+
+        This and `unseen` raise doubts, so they keep one look's risk: wider bounds would make a pass easier.
+        """
+        return parity.paired(self.on_parabola - self.on_line)
 
     @cached_property
     def unseen(self) -> Estimate:
         """By how much the whole runs end above the parabola: harm that is done before the first fork only."""
-        return self.estimate(self.whole - self.on_parabola[: len(self.whole)])
+        return parity.paired(self.whole - self.on_parabola[: len(self.whole)])
 
     def decide(self, margin: float) -> tuple[Status, str | None]:
         """The status, and the doubt about the forks that keeps it open, if there is one."""
@@ -122,7 +125,7 @@ def judge_forks(
         "whole_gaps": forked.whole.tolist(),
         "line": line.mean,
         "parabola": parabola.mean,
-        "early_harm_excluded": max(forked.unseen.upper, 0.0),
+        "early_harm_excluded": max(replace(forked.unseen, risk=forked.risk).upper, 0.0),
         "doubt": doubt,
     }
     if status is Status.FAIL:

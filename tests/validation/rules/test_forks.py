@@ -135,3 +135,17 @@ QUIET = np.outer([1, -1, 0, 1, -1], [0.3, 0.002, 0.001, 0.001])
 def test_whole_runs_and_bends_can_deny_the_forks_their_verdict(truth, whole_noise, status, words):
     finding = judge_forks(forked(truth + QUIET * [whole_noise, 1, 1, 1]), 0.5, subject="x", measured="loss")
     assert (finding.status, words in finding.message) == (status, True), finding.message
+
+
+@pytest.mark.parametrize(
+    ("harm", "noise", "words"),
+    [
+        ([0.31, 0, 0, 0], [0.06, 0, 0, 0], "the whole runs end 0.310 above"),
+        ([0.1, 0.07, 0, 0], [0.3, 0.0135, 0, 0], "grows faster than a line"),
+    ],
+)
+def test_more_looks_do_not_lift_a_doubt(harm, noise, words):
+    gaps = HEALTHY + harm + np.outer([1, -1, 0], noise)
+    for looks in (3, 4, 7):
+        status, doubt = forked(gaps, looks=looks).decide(0.5)
+        assert (status, words in str(doubt)) == (Status.INCONCLUSIVE, True)

@@ -40,9 +40,11 @@ def pool(new: Evidence, flows: Iterable[Evidence], tried: Iterable[Evidence] = (
     if any({*flow.seeds_seen} & {*new.seeds} for flow in shown):
         earlier += shown
     taken = {look for flow in earlier for look in _looks(flow, flow.seeds, flow.looks)}
-    if taken <= _looks(new, new.seeds, new.looks):
-        return None
     seen = list(dict.fromkeys(seed for flow in earlier for seed in flow.seeds_seen))
+    # A look that is added among the seeds already seen could be at the best of them.
+    added = (look for look in new.looks if not _looks(new, new.seeds, [look]) <= taken)
+    if taken <= _looks(new, new.seeds, new.looks) and all({*seen} <= {*new.seeds[:look]} for look in added):
+        return None
     seeds = tuple(dict.fromkeys([*seen, *new.seeds]))
     sizes = {len({*seen, *new.seeds[:look]}) for look in new.looks}
     looks = tuple(sorted(sizes - {len(seen)} or sizes))

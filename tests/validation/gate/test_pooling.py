@@ -36,6 +36,18 @@ def test_picking_the_best_seeds_gets_them_all():
 
 
 @pytest.mark.parametrize(
+    ("new", "earlier", "earlier_looks"),
+    [
+        (asking([1, 4, 6, 0, 2, 3, 5, 7], [3, 8]), ran(asking(looks=[8])), 0),
+        (asking([0, 1, 2, 3, 4, 7, 5, 6], [3, 5, 6, 8]), FIRST, 2),
+        (asking(looks=[3, 4, 5, 8]), FIRST, 2),
+    ],
+)
+def test_no_look_can_be_added_among_the_seeds_already_seen(new, earlier, earlier_looks):
+    assert pool(new, [earlier]) == Pool(tuple(range(8)), (8,), earlier_looks, 8)
+
+
+@pytest.mark.parametrize(
     ("new", "earlier"),
     [
         (asking(), FIRST),

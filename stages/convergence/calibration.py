@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fp8gate.conf.schema import Config
 from fp8gate.stages.convergence import design
 from fp8gate.stages.convergence.choose_design import forked_configs, judge_designs
-from fp8gate.stages.convergence.judging import judge_baseline, judge_convergence, judge_resumed
+from fp8gate.stages.convergence.judging import judge_baseline, judge_convergence, judge_resumed, resumes_exactly
 from fp8gate.stages.convergence.odds import STAGE, judge_control, judge_odds
 from fp8gate.stages.paired_training import trained_pairs
 from fp8gate.stages.protocol import Work
@@ -43,7 +43,7 @@ def calibrate(work: Work, count: int) -> list[Finding]:
     for recipe, pairs in paired.items():
         own = [each for each in requests if each.fork and each.precision == recipe]
         if all(each in work.arms for each in own):
-            findings += _judge_healthy(pairs, design.pairs_of(work, own), config)
+            findings += _judge_healthy(pairs, design.pairs_of(work, own), config, resumes_exactly(findings))
     if why := design.why_no_forks(config):
         message = f"only whole runs can be judged: {why}"
         findings.append(Finding(STAGE, "design", config.recipes[0], Status.SKIPPED, message, required=False))
@@ -69,15 +69,17 @@ def _healthy(config: Config, count: int) -> list[Request]:
     return list(dict.fromkeys(requests))
 
 
-def _judge_healthy(pairs: Sequence[Pair], forks: Sequence[Pair], config: Config) -> list[Finding]:
-    """A candidate that is broken gives no odds for a healthy one."""
+def _judge_healthy(pairs: Sequence[Pair], forks: Sequence[Pair], config: Config, resumes: bool) -> list[Finding]:
+    """A candidate that is broken gives no odds for a healthy one, and nor do forks from an incomplete state."""
     judged = design.fork_steps(config) if design.uses_forks(config) else []
     own = [pair for pair in forks if pair.candidate.request.fork in judged]
-    found = judge_convergence(pairs, config.parity, own) + judge_arms(pairs, forks)
+    found = judge_convergence(pairs, config.parity, own, resumes=resumes) + judge_arms(pairs, forks)
     measured_gap = [each for each in found if each.check in EVALUATIONS and "gaps" in each.details]
     broken = [each for each in found if each.status in (Status.FAIL, Status.INCONCLUSIVE) and each not in measured_gap]
     if broken:
         return broken
+    if not resumes:
+        return judge_odds(pairs, config.parity)
     first = pairs[0].candidate.request.precision == config.recipes[0]
     sound = first and forks and all(breakdown(pair.candidate) is None for pair in forks)
     return judge_odds(pairs, config.parity, own) + (judge_designs(pairs, forks, config) if sound else [])

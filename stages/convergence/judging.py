@@ -48,14 +48,23 @@ def judge_resumed(resumed: Pair, settings: ParityConfig) -> Finding:
     return Finding(CONVERGENCE, "forking", BASELINE, Status.INCONCLUSIVE, message, gap, limit)
 
 
-def judge_convergence(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pair] = ()) -> list[Finding]:
+def resumes_exactly(findings: Sequence[Finding]) -> bool:
+    """From the baseline's findings: whether a fork's gap is due to its precision alone."""
+    return all(each.status is Status.PASS for each in findings if each.check == "forking")
+
+
+def judge_convergence(
+    pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pair] = (), *, resumes: bool = True
+) -> list[Finding]:
     """One recipe's findings at one look. No seed is dropped: one that diverged fails the recipe.
 
-    `pairs` are whole runs. With `forks`, they are those of the first seeds only.
+    `pairs` are whole runs. With `forks`, they are those of the first seeds only. Unless the baseline `resumes` to
+    its own end, the forks' losses say nothing about FP8, and only their probes count.
     """
+    findings = probe_findings(pair.candidate for pair in (*pairs, *forks))
+    forks = forks if resumes else ()
     candidates = [pair.candidate for pair in (*pairs, *forks)]
     subject, steps = candidates[0].request.precision, candidates[0].request.steps
-    findings = probe_findings(candidates)
     for arm in candidates:
         if (step := breakdown(arm)) is not None:
             message = f"{origin_of(arm)} diverged or stopped being finite at step {step}; its baseline did not"

@@ -69,7 +69,7 @@ class _Looks:
                 if not all(each in work.arms for each in design.requests_for(config, {recipe: count}, seeds)):
                     continue
                 self.latest[BASELINE] = _judge_baselines(work, seeds)
-                self.latest[recipe] = _judge_recipe(work, recipe, seeds, count)
+                self.latest[recipe] = _judge_recipe(work, recipe, seeds, count, self.latest[BASELINE])
                 if worst(self.latest[BASELINE]) is Status.PASS and judging.needs_more_seeds(self.latest[recipe]):
                     still_open[recipe] = count
         closed = set(recipes) - set(still_open)
@@ -98,11 +98,13 @@ def _judge_baselines(work: Work, seeds: Sequence[int]) -> list[Finding]:
     return findings
 
 
-def _judge_recipe(work: Work, recipe: str, seeds: Sequence[int], whole_pairs: int) -> list[Finding]:
+def _judge_recipe(
+    work: Work, recipe: str, seeds: Sequence[int], whole_pairs: int, of_baseline: Sequence[Finding]
+) -> list[Finding]:
     config = work.config
     pairs = design.pairs_of(work, [Request(recipe, seed, config.train.steps) for seed in seeds[:whole_pairs]])
     forks = design.pairs_of(work, design.fork_requests(config, [recipe], seeds)) if design.uses_forks(config) else []
-    found = judging.judge_convergence(pairs, config.parity, forks)
+    found = judging.judge_convergence(pairs, config.parity, forks, resumes=judging.resumes_exactly(of_baseline))
     return found + judging.judge_metrics(pairs, config) + judge_arms(pairs, forks)
 
 

@@ -81,7 +81,7 @@ class MadeUpWorkers(Workers):
             (job.trunk / str(step)).mkdir()
             manifest["trunk"] = {"name": job.trunk.name, "steps": list(job.saved_steps)}
         assert not request.fork or job.trunk.is_dir()
-        gap = 0 if request.precision == "bf16" else self.gaps.get(request.precision, QUIET)[request.seed % 8]
+        gap = self.gaps.get(request.precision, [0] * 8 if request.precision == "bf16" else QUIET)[request.seed % 8]
         gap = gap(request.fork) if callable(gap) else gap
         losses = np.linspace(5, 2 + 0.01 * (request.seed % 8), request.steps + 1) * np.exp(gap / 100)
         evaluated, ladder = [0, request.steps], config.stability.ladder
@@ -347,6 +347,25 @@ def test_a_bend_that_shows_at_the_last_look_is_settled_by_whole_runs_of_its_seed
     outcome = run(workers, *FORKS, "recipes=[delayed]", "parity.looks=[3,8]")
     assert (outcome.state.name, len(found(outcome.report, "parity")["delayed"].details["whole_gaps"])) == (state, 8)
     assert workers.trained("delayed") == 8 * 4
+
+
+def losing_state(whole_gap):
+    """Resuming costs every fork 2%, in BF16 too."""
+    noisy = [lambda fork, sign=sign: 2 + 0.001 * sign if fork else whole_gap + 0.3 * sign for sign in (1, -1, 0, 0) * 2]
+    return MadeUpWorkers({"bf16": [lambda fork: 2 * bool(fork)] * 8, "delayed": noisy})
+
+
+@pytest.mark.parametrize(("whole_gap", "state"), [(0.1, "Inconclusive"), (5, "Failed")])
+def test_forks_from_an_incomplete_state_leave_the_verdict_to_whole_runs(run, whole_gap, state):
+    outcome = run(losing_state(whole_gap), *FORKS, "recipes=[delayed]")
+    assert (outcome.state.name, found(outcome.report, "forking")["bf16"].status) == (state, "inconclusive")
+    assert found(outcome.report, "parity")["delayed"].value == pytest.approx(whole_gap)
+
+
+def test_calibration_takes_no_odds_from_forks_of_an_incomplete_state(run):
+    report = run(losing_state(0.1), *FORKS, "recipes=[delayed]", calibrating=True).report
+    assert found(report, "noise")["delayed"].details["gap"] < 0.5
+    assert not found(report, "design")
 
 
 @pytest.mark.parametrize(("arms", "pairs", "state"), [(25, 8, "Inconclusive"), (40, 16, "Passed")])

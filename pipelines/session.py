@@ -21,7 +21,7 @@ from fp8gate.pipelines.prefect_records import NotPassed, log
 from fp8gate.pipelines.preparation import Preparation
 from fp8gate.pipelines.reuse import fingerprints, kept_results
 from fp8gate.pipelines.reuse.arm_fingerprints import folder_name
-from fp8gate.pipelines.reuse.trunks import Trunks, identity_of
+from fp8gate.pipelines.reuse.trunks import Trunks, identity_of, is_current
 from fp8gate.pipelines.runtime.home import make_home
 from fp8gate.pipelines.tasks import WorkerCall, open_tasks, show_as_cached
 from fp8gate.pipelines.tracking.tracker import Tracker
@@ -141,11 +141,11 @@ class Session:
         return self.arms.get(fork.baseline) or _kept_arm(self.folder(fork.baseline))
 
     def _steps_to_save(self, forks: Sequence[Request], trunks: Trunks) -> tuple[int, ...]:
-        """None if a kept baseline will do. One whose states are gone makes room for a new one."""
+        """None if a kept baseline will do. One whose states are gone or out of date makes room for a new one."""
         request = forks[0].baseline
         if baseline := self._baseline_of(forks[0]):
             missing = {each.fork for each in forks if not _kept_arm(self.folder(each))}
-            if not missing or trunks.of(baseline, missing):
+            if not missing or (trunks.of(baseline, missing) and is_current(baseline, self.config)):
                 return ()
             shutil.rmtree(baseline.folder, ignore_errors=True)
             self.arms.pop(request, None)

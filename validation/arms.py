@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 
@@ -76,6 +76,8 @@ class Trunk(TypedDict):
 
     name: str
     steps: list[int]
+    saved_with: NotRequired[str]
+    """A digest of `engine.save`, which is no part of the baseline's fingerprint."""
 
 
 class Stop(TypedDict):

@@ -12,6 +12,7 @@ from filelock import FileLock
 from fp8gate.conf.schema import Config
 from fp8gate.pipelines.jobs.engine import engine_for
 from fp8gate.pipelines.jobs.metric_stream import Batcher, Rows
+from fp8gate.pipelines.reuse import trunks
 from fp8gate.pipelines.reuse.arm_fingerprints import inputs_of
 from fp8gate.pipelines.reuse.tree_digests import WorkingFiles
 from fp8gate.pipelines.workers.local import Advance
@@ -70,6 +71,6 @@ def write_arm(
             manifest["clock"] = [*(each for each in clock if each[0] < done), (done, time.time())]
             engine.require_unchanged(setup, files)
             if job.saved_steps and job.trunk:
-                manifest["trunk"] = {"name": job.trunk.name, "steps": list(job.saved_steps)}
+                manifest["trunk"] = trunks.describe(job.trunk, job.saved_steps, engine.config)
             manifest["sharing"] = job.sharing
             writer.finish(manifest | {"inputs": inputs_of(request, engine.config, setup)}, findings)

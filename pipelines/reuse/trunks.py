@@ -4,10 +4,12 @@ import fcntl
 import os
 import shutil
 import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from fp8gate.validation.arms import HELD_OUT_LOSS, TRAIN_LOSS, Arm
+from fp8gate.conf.schema import Config
+from fp8gate.validation.arms import HELD_OUT_LOSS, TRAIN_LOSS, Arm, Trunk
 from fp8gate.validation.digests import digest
 
 KEPT_BYTES = 8 * 2**30
@@ -18,6 +20,20 @@ def identity_of(baseline: Arm) -> str:
     """Where kernels are not deterministic, a baseline that is trained again is another one, with other forks."""
     curves = (baseline.curves.get(name) for name in (TRAIN_LOSS, HELD_OUT_LOSS))
     return digest([curve.values.tobytes().hex() for curve in curves if curve])[:12]
+
+
+def describe(folder: Path, steps: Sequence[int], config: Config) -> Trunk:
+    """For the manifest of a baseline that has just saved its states there."""
+    return {"name": folder.name, "steps": list(steps), "saved_with": _saved_with(config)}
+
+
+def is_current(baseline: Arm, config: Config) -> bool:
+    """Whether a kept baseline's states are those that it would save now."""
+    return baseline.manifest["trunk"].get("saved_with") in (None, _saved_with(config))
+
+
+def _saved_with(config: Config) -> str:
+    return digest(list(getattr(config.engine, "save", ())))
 
 
 class Trunks(ExitStack):

@@ -145,7 +145,7 @@ class Session:
         request = forks[0].baseline
         if baseline := self._baseline_of(forks[0]):
             missing = {each.fork for each in forks if not _kept_arm(self.folder(each))}
-            if not missing or (trunks.of(baseline, missing) and is_current(baseline, self.config)):
+            if not missing or ((states := trunks.of(baseline, missing)) and is_current(baseline, states, self.config)):
                 return ()
             shutil.rmtree(baseline.folder, ignore_errors=True)
             self.arms.pop(request, None)

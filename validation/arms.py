@@ -78,6 +78,8 @@ class Trunk(TypedDict):
     steps: list[int]
     saved_with: NotRequired[str]
     """A digest of `engine.save`, which is no part of the baseline's fingerprint."""
+    files: NotRequired[int]
+    """How many it saved."""
 
 
 class Stop(TypedDict):

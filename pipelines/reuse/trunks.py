@@ -24,12 +24,17 @@ def identity_of(baseline: Arm) -> str:
 
 def describe(folder: Path, steps: Sequence[int], config: Config) -> Trunk:
     """For the manifest of a baseline that has just saved its states there."""
-    return {"name": folder.name, "steps": list(steps), "saved_with": _saved_with(config)}
+    return {"name": folder.name, "steps": list(steps), "saved_with": _saved_with(config), "files": _files(folder)}
 
 
-def is_current(baseline: Arm, config: Config) -> bool:
-    """Whether a kept baseline's states are those that it would save now."""
-    return baseline.manifest["trunk"].get("saved_with") in (None, _saved_with(config))
+def is_current(baseline: Arm, folder: Path, config: Config) -> bool:
+    """Whether a kept baseline's states are those that it would save now, and none of their files is gone."""
+    trunk = baseline.manifest["trunk"]
+    return trunk.get("saved_with") in (None, _saved_with(config)) and _files(folder) >= trunk.get("files", 0)
+
+
+def _files(folder: Path) -> int:
+    return sum(each.is_file() for each in folder.rglob("*"))
 
 
 def _saved_with(config: Config) -> str:

@@ -49,3 +49,9 @@ def verdict(tmp_path):
 def test_states_are_saved_again_when_the_arguments_that_save_them_change(verdict):
     assert verdict('engine.save=[save,"{trunk}","{forks}",weights]') == "inconclusive"
     assert verdict() == "pass"
+
+
+def test_states_are_saved_again_when_one_of_their_files_is_gone(verdict, tmp_path):
+    assert verdict() == "pass"
+    next((tmp_path / "home" / "trunks").glob("*/*")).unlink()
+    assert verdict("recipes=[rowwise]") == "pass"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fp8gate.validation.findings import Status
 from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.gate.policy import Policy
+from fp8gate.validation.rules.forks import USE_WHOLE
 from fp8gate.validation.stage_names import CONVERGENCE, STABILITY, STAGES
 
 
@@ -39,6 +40,9 @@ def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> I
     yield from _for_floors(flow, policy)
     if policy.design:
         yield f"parity.design={policy.design}"
+    elif flow.stages.get(CONVERGENCE) == Status.INCONCLUSIVE and USE_WHOLE in flow.reason:
+        # More seeds alone would meet the same doubt about the forks.
+        yield USE_WHOLE
     if flow.forks_after(policy.latest_forks) or any(map(operator.lt, policy.latest_forks, usual.latest_forks)):
         yield f"parity.forks={_listed(policy.latest_forks)}"
     if flow.pairs < policy.least_pairs:

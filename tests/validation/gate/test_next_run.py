@@ -1,0 +1,22 @@
+from dataclasses import replace
+
+import pytest
+
+from fp8gate.validation.gate.evidence import Evidence
+from fp8gate.validation.gate.next_run import overrides_for
+from fp8gate.validation.gate.policy import Policy
+
+USUAL = Policy(profile="commit", largest_margin=0.5)
+DOUBT = "tensorwise: the whole runs' mean is over the margin, so the forks cannot decide: use parity.design=whole"
+
+
+@pytest.mark.parametrize(
+    ("reason", "asked", "designs"),
+    [(DOUBT, None, ["whole"]), (DOUBT, "forks", ["forks"]), ("tensorwise: 9 seeds have even odds", None, [])],
+)
+def test_after_forks_that_cannot_decide_the_gate_asks_for_whole_runs(reason, asked, designs):
+    flow = Evidence(
+        profile="commit", dirty=False, verdict="inconclusive", stages={"convergence": "inconclusive"}, reason=reason
+    )
+    overrides = overrides_for(replace(USUAL, design=asked), USUAL, [flow])
+    assert [each.removeprefix("parity.design=") for each in overrides if "design" in each] == designs

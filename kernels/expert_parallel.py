@@ -45,7 +45,8 @@ class ShardedExperts(nn.Module):
     gradients always do.
 
     `Experts` and `SwigluExperts` work in a few runs, each while the others' rows travel. If something watches them on
-    any rank, every rank has one run, and the watched ones are called as any other module is.
+    any rank, every rank has one run, and the watched ones are called as any other module is. So are those of a
+    subclass with its own `routes`, `cast` or `over_all_ranks`, which see the experts in the order of their numbers.
     """
 
     def __init__(self, local: nn.Module, recipe: Recipe | None, group: Group = None, count: int | None = None) -> None:
@@ -63,6 +64,9 @@ class ShardedExperts(nn.Module):
         """From `x[tokens, K]`, and each token's experts and their weights `[tokens, top_k]`, to FP32 `[tokens, N]`."""
         _check(x, chosen, gates)
         x, stages = autocast(x), _stages(self.local)
+        if any(map(self._overrides, ("routes", "cast", "over_all_ranks"))):
+            # Runs would renumber the experts, and the kernels would take those methods' place.
+            stages = []
         unwatched = bool(stages) and not is_watched((self.local, *stages, *itertools.chain(*stages)))
         divisible = unwatched and all(map(_is_divisible, stages))
         routes, lanes = self._plan(chosen, self.runs() if divisible else 1)
@@ -103,6 +107,9 @@ class ShardedExperts(nn.Module):
         distributed.all_reduce(amaxes, distributed.ReduceOp.MAX, self.group)
         return amaxes
 
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(ShardedExperts, method)
+
     def _plan(self, chosen: Tensor, most_runs: int) -> tuple[Routes, list[Lane]]:
         """The routes, sorted by run, then rank, then expert; and a lane for each run. The host waits here."""
         routes, ones = self.routes(chosen), [1] * self.ranks
@@ -118,6 +125,8 @@ class ShardedExperts(nn.Module):
             numbers = torch.arange(run.stop - run.start, device=chosen.device).repeat(self.ranks)
             experts = numbers.repeat_interleave(arriving[:, run].flatten(), output_size=sum(trip.received))
             lanes.append(Lane(trip, routes_of(experts[:, None], run.stop - run.start)))
+        if count == 1:
+            return routes, lanes
         pieces = routes.order.split([lane.trip.sent[rank] for rank in range(self.ranks) for lane in lanes])
         order = torch.cat([piece for run in range(count) for piece in pieces[run::count]])
         offsets = torch.cat([leaving[:, run].flatten() for run in runs]).cumsum(0).int()

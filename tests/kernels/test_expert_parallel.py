@@ -143,6 +143,14 @@ def test_a_hook_on_one_rank_sees_its_rows_and_changes_no_bit(group, swiglu):
         assert len(starts) == 1 + 4
 
 
+@pytest.mark.parametrize("experts", ["one launch", "emulated"])
+@pytest.mark.parametrize(
+    ("method", "recipe"), [("cast", "blockwise"), ("over_all_ranks", "tensorwise"), ("routes", "blockwise")]
+)
+def test_a_subclass_is_obeyed_and_sees_the_experts_in_their_order(group, method, recipe, experts):
+    assert all(got == due for got, due in group.call("with_a_subclass", method, recipe=recipe, experts=experts))
+
+
 def test_a_recomputed_pass_gives_the_same_bits(group):
     for recomputed, plain in group.call("recomputed", swiglu=True):
         assert differences(recomputed, plain) == []

@@ -18,7 +18,7 @@ from fp8gate.kernels.grouped import Experts, sizes_of
 from fp8gate.kernels.hopper import casts, mlp
 from fp8gate.kernels.quantise import Quantised, quantise
 from fp8gate.kernels.recipes import recipe_named
-from fp8gate.kernels.routing import routes_of
+from fp8gate.kernels.routing import Routes, routes_of
 from fp8gate.kernels.swiglu import swiglu
 from fp8gate.stages.conformance.sharded.shards import Shard
 
@@ -225,6 +225,47 @@ def watched_on_rank_0(setup):
         watched = problem.sharded(layer)
     rows = quantise(problem.x[(problem.chosen == 2).any(1)], problem.recipe, "input").dequantise().bfloat16()
     return watched, unwatched, seen, rows.cpu(), [each for each in events if each[0] == "start"]
+
+
+class OwnCast(ShardedExperts):
+    """Doubles the tokens, and gives each row one descale whatever the recipe."""
+
+    def cast(self, rows, sizes):
+        self.seen = sizes.tolist()
+        return quantise(2 * rows, recipe_named("rowwise"), "input")
+
+
+class OwnAmaxes(ShardedExperts):
+    def over_all_ranks(self, amaxes):
+        self.seen = amaxes.tolist()
+        return super().over_all_ranks(amaxes)
+
+
+class TwiceTheSum(Routes):
+    def combine(self, rows, gates):
+        return 2 * super().combine(rows, gates)
+
+
+class OwnRoutes(ShardedExperts):
+    def routes(self, chosen):
+        return TwiceTheSum(**vars(super().routes(chosen)))
+
+
+def with_a_subclass(setup, method):
+    """What the subclass gave or saw, and what it should have."""
+    problem = Problem(setup)
+    plain, (x, chosen, gates) = problem.layer(), (e[problem.mine] for e in (problem.x, problem.chosen, problem.gates))
+    layer = {"cast": OwnCast, "over_all_ranks": OwnAmaxes, "routes": OwnRoutes}[method](plain.local, plain.recipe)
+    by_expert = [x[(chosen == expert).any(1)] for expert in range(problem.total)]
+    with torch.no_grad(), kernels_on(setup.device):
+        y = layer(x, chosen, gates).tolist()
+        if method == "routes":
+            return y, (2 * plain(x, chosen, gates)).tolist()
+        if method == "over_all_ranks":
+            return layer.seen, [float(rows.abs().max()) if len(rows) else 0.0 for rows in by_expert]
+        values = quantise(2 * x, recipe_named("rowwise"), "input").dequantise().bfloat16()
+        due = ShardedExperts(plain.local, None)(values, chosen, gates)
+    return (y, getattr(layer, "seen", None)), (due.tolist(), [len(rows) for rows in by_expert])
 
 
 def recomputed(setup):

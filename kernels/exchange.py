@@ -2,6 +2,9 @@
 
 A ticket, which is an empty tensor, joins a start to its finish in autograd's graph. In the backward pass they swap
 roles, and autograd runs the latest node first. So gradients overlap as their rows did, in the same order on all ranks.
+
+A start's `anchor` gets no gradient. It keeps the start, and whatever made the anchor, in the backward pass of a rank
+whose own rows would not.
 """
 
 from collections.abc import Callable, Sequence
@@ -69,9 +72,9 @@ class Lane:
         return wait().index_select(0, self.arrivals.order) if outward else wait()
 
 
-def send(lanes: Sequence[Lane], rows: Tensor, cast: Quantised | None) -> Tensor:
+def send(lanes: Sequence[Lane], rows: Tensor, cast: Quantised | None, anchor: Tensor) -> Tensor:
     """Start all lanes' rows, which stand lane after lane, towards their experts. A `cast` travels in their place."""
-    ticket: Tensor = _Start.apply(rows, lanes, True, cast)  # type: ignore[no-untyped-call]
+    ticket: Tensor = _Start.apply(rows, lanes, True, cast, anchor)  # type: ignore[no-untyped-call]
     return ticket
 
 
@@ -83,8 +86,8 @@ def receive(lane: Lane, ticket: Tensor, sent: Quantised | None) -> tuple[Tensor,
     return _Finish.apply([lane], True, cast.data.shape, ticket), cast  # type: ignore[no-untyped-call]
 
 
-def send_back(lane: Lane, results: Tensor) -> Tensor:
-    ticket: Tensor = _Start.apply(results, [lane], False, None)  # type: ignore[no-untyped-call]
+def send_back(lane: Lane, results: Tensor, anchor: Tensor) -> Tensor:
+    ticket: Tensor = _Start.apply(results, [lane], False, None, anchor)  # type: ignore[no-untyped-call]
     return ticket
 
 
@@ -125,14 +128,16 @@ def _finish(lanes: Sequence[Lane], outward: bool) -> Tensor:
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, lanes: Sequence[Lane], outward: bool, cast: Quantised | None) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, lanes: Sequence[Lane], outward: bool, cast: Quantised | None, anchor: Tensor
+    ) -> Tensor:
         ctx.lanes, ctx.outward = lanes, outward
         _start(lanes, rows if cast is None else _packed(cast), outward)
         return rows.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return _finish(ctx.lanes, not ctx.outward), None, None, None
+        return _finish(ctx.lanes, not ctx.outward), None, None, None, None
 
 
 class _Finish(torch.autograd.Function):

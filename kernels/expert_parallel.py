@@ -1,5 +1,6 @@
 """Experts sharded over ranks: all-to-alls take the tokens to them in FP8 and bring the results back, run by run."""
 
+import enum
 import itertools
 import math
 
@@ -17,12 +18,20 @@ from fp8gate.kernels.quantise import Quantised, quantise
 from fp8gate.kernels.recipes import WHOLE, Recipe
 from fp8gate.kernels.routing import Routes, routes_of
 from fp8gate.kernels.scales import scale_for
-from fp8gate.kernels.swiglu import autocast, is_watched
+from fp8gate.kernels.swiglu import autocast, has_backward, is_watched
 
 MOST_RUNS = 4
 """Only the first run's way out and the last run's way back have no GEMM beside them, but each run costs launches."""
 LEAST_IN_A_RUN = 2
 """Experts."""
+
+
+class _Reach(enum.IntEnum):
+    """How far back gradients must go. Every rank carries them as far as any rank needs, or that rank would wait."""
+
+    NOWHERE = 0
+    EXPERTS = 1
+    TOKENS = 2
 
 
 def refusal(recipe: Recipe) -> str | None:
@@ -69,19 +78,20 @@ class ShardedExperts(nn.Module):
             stages = []
         unwatched = bool(stages) and not is_watched((self.local, *stages, *itertools.chain(*stages)))
         divisible = unwatched and all(map(_is_divisible, stages))
-        routes, lanes = self._plan(chosen, self.runs() if divisible else 1)
+        routes, lanes, reach = self._plan(chosen, self.runs() if divisible else 1, self._reach(x))
         gemm = gemm_of(stages[0].first) if stages else None
         casts_alike = isinstance(gemm, InOneLaunch) and gemm.recipe == self.recipe
         fused = isinstance(gemm, InOneLaunch) and _suits_kernels(x)
         rows, cast = self._dispatch(x, routes, fused, fused and casts_alike)
-        ticket, tickets, first = exchange.send(lanes, rows, cast), [], 0
+        ticket, tickets, first = exchange.send(lanes, rows, cast, _anchor(rows, reach >= _Reach.TOKENS)), [], 0
         for lane in lanes:
             rows, arrived = exchange.receive(lane, ticket, cast)
             if arrived is not None and not (casts_alike and unwatched):
                 rows, arrived = exchange.arrived_values(rows, arrived), None
             run = slice(first, first := first + len(lane.arrivals.offsets))
             local = _run_of(self.local, run) if len(lanes) > 1 else self.local
-            tickets.append(exchange.send_back(lane, self._multiply(local, rows, lane.arrivals.offsets, arrived)))
+            results = self._multiply(local, rows, lane.arrivals.offsets, arrived)
+            tickets.append(exchange.send_back(lane, results, _anchor(rows, reach >= _Reach.EXPERTS)))
         results = exchange.receive_back(lanes, tickets)
         if fused and _suits_kernels(results):
             return expert_mlp.combine(results, routes, gates)
@@ -110,15 +120,24 @@ class ShardedExperts(nn.Module):
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(ShardedExperts, method)
 
-    def _plan(self, chosen: Tensor, most_runs: int) -> tuple[Routes, list[Lane]]:
-        """The routes, sorted by run, then rank, then expert; and a lane for each run. The host waits here."""
+    def _reach(self, x: Tensor) -> _Reach:
+        if not has_backward(x, self.local.parameters()):
+            return _Reach.NOWHERE
+        return _Reach.TOKENS if x.requires_grad else _Reach.EXPERTS
+
+    def _plan(self, chosen: Tensor, most_runs: int, reach: _Reach) -> tuple[Routes, list[Lane], _Reach]:
+        """The routes, sorted by run, then rank, then expert; a lane for each run; and the furthest reach of any rank.
+
+        The host waits here.
+        """
         routes, ones = self.routes(chosen), [1] * self.ranks
-        leaving = nn.functional.pad(_sizes(routes).view(self.ranks, self.count), (0, 1), value=most_runs)
+        leaving = nn.functional.pad(_sizes(routes).view(self.ranks, self.count), (0, 2), value=most_runs)
+        leaving[:, -1] = int(reach)
         arriving = Trip(ones, ones, self.group).carry(leaving)
         sent, received = torch.stack([leaving, arriving]).tolist()
-        if sum(sum(row[:-1]) for row in sent) != chosen.numel() or (chosen.numel() and int(chosen.min()) < 0):
+        if sum(sum(row[: self.count]) for row in sent) != chosen.numel() or (chosen.numel() and int(chosen.min()) < 0):
             raise ValueError(f"a token chose an expert outside 0 to {self.count * self.ranks - 1}")
-        count = min(row[-1] for row in received)
+        count, reach = min(row[-2] for row in received), _Reach(max(row[-1] for row in received))
         runs, lanes = [slice(self.count * run // count, self.count * (run + 1) // count) for run in range(count)], []
         for run in runs:
             trip = Trip([sum(row[run]) for row in sent], [sum(row[run]) for row in received], self.group)
@@ -126,11 +145,11 @@ class ShardedExperts(nn.Module):
             experts = numbers.repeat_interleave(arriving[:, run].flatten(), output_size=sum(trip.received))
             lanes.append(Lane(trip, routes_of(experts[:, None], run.stop - run.start)))
         if count == 1:
-            return routes, lanes
+            return routes, lanes, reach
         pieces = routes.order.split([lane.trip.sent[rank] for rank in range(self.ranks) for lane in lanes])
         order = torch.cat([piece for run in range(count) for piece in pieces[run::count]])
         offsets = torch.cat([leaving[:, run].flatten() for run in runs]).cumsum(0).int()
-        return Routes(order, offsets, routes.top_k), lanes
+        return Routes(order, offsets, routes.top_k), lanes, reach
 
     def _dispatch(self, x: Tensor, routes: Routes, fused: bool, in_quantiser: bool) -> tuple[Tensor, Quantised | None]:
         """The routes' rows or their stand-in, and their cast if there is a recipe."""
@@ -167,6 +186,11 @@ def _check(x: Tensor, chosen: Tensor, gates: Tensor) -> None:
         raise ValueError(f"expected x[tokens, K], chosen[tokens, top_k] and gates[tokens, top_k], got shapes {shapes}")
     if not x.device == chosen.device == gates.device:
         raise ValueError(f"chosen and gates must be on {x.device}, as x is")
+
+
+def _anchor(rows: Tensor, is_due: bool) -> Tensor:
+    """The rows, or an empty tensor that needs a gradient if one is due and they need none."""
+    return rows.new_empty(0, requires_grad=True) if is_due and not rows.requires_grad else rows
 
 
 def _stages(local: nn.Module) -> list[Experts]:

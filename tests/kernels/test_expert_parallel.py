@@ -121,7 +121,7 @@ def test_each_gemm_runs_while_other_rows_travel_in_both_passes(group):
         middle = [("wait", *out), ("gemm",), ("start", *back)]
         return [("start", *out)] * 3 + middle * 3 + [("wait", *back)] * 3
 
-    counts, codes = (torch.int64, 5 + 1), (torch.uint8, 144 + 2 * 4)
+    counts, codes = (torch.int64, 5 + 2), (torch.uint8, 144 + 2 * 4)
     results, gradients = (torch.bfloat16, 40), (torch.bfloat16, 144)
     expected = [("start", *counts), ("wait", *counts), *there_and_back(codes, results)]
     for events in group.call("events_of", 3):
@@ -160,6 +160,15 @@ def test_a_run_may_be_frozen_on_one_rank(group):
     for gradient, usual in group.call("with_a_frozen_run"):
         assert usual.any()
         assert torch.equal(gradient, usual)
+
+
+@pytest.mark.parametrize("lack", ["tokens", "weights", "rows"])
+def test_a_rank_with_no_gradient_of_its_own_serves_the_others(group, lack):
+    by_rank = group.call("where_the_last_rank_lacks", lack, swiglu=True, idle=(5, 6, 7, 8, 9) * (lack == "rows"))
+    for got, usual, collectives in by_rank:
+        assert differences(usual, got) == []
+        assert collectives == by_rank[0][2]
+        assert [kind for kind, *_ in collectives].count("wait") == len(collectives) / 2
 
 
 def test_bad_arguments_are_refused_before_a_kernel_reads_them(group):

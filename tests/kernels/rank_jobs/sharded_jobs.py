@@ -287,6 +287,34 @@ def with_a_frozen_run(setup):
     return problem.weights[-1].grad.cpu(), usual
 
 
+class SkipsIdleCalls(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.experts = experts
+
+    def forward(self, rows, offsets):
+        return self.experts(rows, offsets) if len(rows) else rows.new_zeros(0, 40)
+
+
+def where_the_last_rank_lacks(setup, lack):
+    """The gradients that this rank asked for, and the usual ones; and the collectives."""
+    problem, is_last = Problem(setup), distributed.get_rank() == distributed.get_world_size() - 1
+    layer = problem.layer(2)
+    usual = problem.sharded(layer)
+    x, chosen, gates = (each[problem.mine].clone() for each in (problem.x, problem.chosen, problem.gates))
+    x.requires_grad_({"tokens": not is_last, "weights": False, "rows": True}[lack])
+    if lack == "weights":
+        layer.requires_grad_(not is_last)
+    if lack == "rows":
+        layer = ShardedExperts(SkipsIdleCalls(layer.local), layer.recipe, count=COUNT)
+    with kernels_on(setup.device), recording() as events:
+        layer(x, chosen, gates.requires_grad_()).backward(problem.dy[problem.mine])
+    got = {"dx": x.grad.cpu()} if x.requires_grad else {}
+    if not is_last or lack == "tokens":
+        got["last dweight"] = torch.stack([weight.grad for weight in problem.weights[-COUNT:]]).cpu()
+    return got, usual, [each for each in events if each[0] != "gemm"]
+
+
 def refusals(setup):
     problem, messages = Problem(setup), []
     x, chosen, gates = problem.x, problem.chosen, problem.gates

@@ -107,7 +107,14 @@ class _Swiglu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return mlp.swiglu(ctx.saved_tensors[0], gradient)
+        (both,) = ctx.saved_tensors
+        if mlp.takes_gradient(gradient):
+            return mlp.swiglu(both, gradient)
+        gate, up = both.float().chunk(2, dim=1)
+        sigmoid = gate.sigmoid()
+        return torch.cat(
+            [gradient * up * sigmoid * (1 + gate * (1 - sigmoid)), gradient * gate * sigmoid], dim=1
+        ).bfloat16()
 
 
 def swiglu(both: Tensor) -> Tensor:

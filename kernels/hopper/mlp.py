@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
 
 from fp8gate.kernels.hopper import casts, compiler, driver
 from fp8gate.kernels.hopper.grouped import dense
@@ -20,9 +21,19 @@ WARP = 32
 
 
 def takes(x: Tensor) -> bool:
-    """Whether to run a kernel on these rows in the place of torch's operators. The compiler fuses those by itself."""
+    """Whether to run a kernel on these rows in the place of torch's operators.
+
+    The compiler fuses those by itself, and `torch.func` and forward-mode derivatives need them.
+    """
+    if casts.is_traced(x) or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
     in_rows = x.dtype == torch.bfloat16 and x.shape[-1] % (2 * VALUES_A_THREAD) == 0
-    return not casts.is_traced(x) and in_rows and driver.is_hopper(x.device) and compiler.is_installed()
+    return in_rows and driver.is_hopper(x.device) and compiler.is_installed()
+
+
+def takes_gradient(gradient: Tensor) -> bool:
+    """Likewise in a backward pass, which may itself be differentiated, or batched."""
+    return casts.is_traced(gradient) or (not torch.is_grad_enabled() and torch._C._has_storage(gradient))
 
 
 def traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

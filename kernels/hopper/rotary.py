@@ -36,7 +36,15 @@ class _Rotated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return rotate(*gradients, *ctx.saved_tensors, -1.0), None
+        (rotation,), (dq, dk, dv) = ctx.saved_tensors, gradients
+        if all(mlp.takes_gradient(each) for each in gradients):
+            return rotate(dq, dk, dv, rotation, -1.0), None
+        return torch.stack([_turned_back(dq, rotation), _turned_back(dk, rotation), dv], dim=2), None
+
+
+def _turned_back(x: Tensor, rotation: Tensor) -> Tensor:
+    real, imaginary, (cos, sin) = x[..., ::2], x[..., 1::2], rotation.unbind(-1)
+    return torch.stack((real * cos + imaginary * sin, imaginary * cos - real * sin), dim=-1).view(x.shape).to(x.dtype)
 
 
 @mlp.traceable

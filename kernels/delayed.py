@@ -15,6 +15,8 @@ class DelayedScales(nn.Module):
 
     scale: Tensor
     history: Tensor
+    last_of_group: Tensor | None = None
+    """What `current_scales` last gave for the layers of which this is the first."""
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         super().__init__()
@@ -39,9 +41,21 @@ class DelayedScales(nn.Module):
 
 
 def current_scales(states: Sequence[DelayedScales]) -> Tensor:
-    """A copy of several layers' scales, as `[roles, layers]`."""
-    scales = [state.scale for state in states]
-    return torch.stack([_opaque_copy(scale) for scale in scales] if torch.compiler.is_compiling() else scales, dim=1)
+    """A copy of several layers' scales, as `[roles, layers]`. A recomputed pass gets those of the last forward pass."""
+    if torch.compiler.is_compiling():
+        return torch.stack([_opaque_copy(state.scale) for state in states], dim=1)
+    last = states[0].last_of_group
+    if is_recomputing() and last is not None and last.shape[1] == len(states):
+        return last
+    scales = torch.stack([state.scale for state in states], dim=1)
+    if not (is_recomputing() or torch.is_inference_mode_enabled()):
+        states[0].last_of_group = scales
+    return scales
+
+
+def is_recomputing() -> bool:
+    """Whether this forward pass runs inside a backward one, in which a later call may have advanced the scales."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 @torch.library.custom_op("fp8gate::opaque_copy", mutates_args=())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8gate.kernels import sliced
-from fp8gate.kernels.delayed import DelayedScales, current_scales
+from fp8gate.kernels.delayed import DelayedScales, current_scales, is_recomputing
 from fp8gate.kernels.fused_quantise import push_each
 from fp8gate.kernels.hopper import casts, driver
 from fp8gate.kernels.hopper import grouped as hopper
@@ -204,7 +204,7 @@ def _apply(
         y: Tensor = _GroupedGemms.apply(x, offsets, products, given, *weights)  # type: ignore[no-untyped-call]
         return y
     y, kept = products.forward(Rows(x), weights, offsets, given)
-    if delayed and learning and torch.is_grad_enabled():
+    if delayed and learning and torch.is_grad_enabled() and not is_recomputing():
         # Frozen layers have no backward pass in which to advance.
         products.advance(kept, torch.zeros_like(kept[-1]))
     return y.to(x.dtype)

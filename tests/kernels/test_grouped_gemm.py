@@ -1,14 +1,18 @@
 """`grouped_linear` against one reference-quantised float64 layer for each expert, on the CPU and on Hopper."""
 
+import functools
 import itertools
 import math
 import random
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from fp8gate.kernels import bounds, grouped_gemm, sliced
 from fp8gate.kernels.accumulators import Accumulation
+from fp8gate.kernels.backends import open_backend
+from fp8gate.kernels.grouped import Experts, offsets_of
 from fp8gate.kernels.grouped_gemm import grouped_linear, refusal
 from fp8gate.kernels.hopper import grouped as hopper
 from fp8gate.kernels.hopper import plan
@@ -211,3 +215,32 @@ class TestOnHopper:
                 offsets.copy_(torch.tensor(ends))
                 graph.replay()
                 assert all(map(torch.equal, got, step(x, weight, offsets, dy)))
+
+
+@on_each_device
+@pytest.mark.parametrize(("reentrant", "frozen"), [(False, False), (True, False), (False, True)])
+def test_delayed_experts_are_recomputed_with_the_scales_of_their_first_pass(device, reentrant, frozen):
+    """Two calls precede the backward pass, so the second one's advances the scales before the first is recomputed."""
+    recipe, masters = recipe_named("delayed"), Experts.of(2, 32, 32, torch.device(device)).requires_grad_(not frozen)
+    offsets, x = offsets_of([16, 16], torch.device(device)), torch.randn(32, 32, device=device).bfloat16()
+
+    def gradients(call):
+        layers = [open_backend("emulated", recipe, device).linear(master) for master in masters]
+        gain = torch.ones_like(x, requires_grad=True)
+
+        def block(gain, x):
+            return gain * grouped_gemm.through_layers(recipe, layers, x, offsets)
+
+        y = call(block, gain, x)
+        y = y + call(block, gain, 3 * x)
+        with torch.inference_mode():
+            block(gain, x)
+        masters.zero_grad()
+        y.float().square().sum().backward()
+        return [gain.grad, *(each.weight.grad for each in layers if not frozen)], layers[0].delayed.history
+
+    plain, history = gradients(lambda block, *inputs: block(*inputs))
+    again, history_again = gradients(functools.partial(checkpoint, use_reentrant=reentrant))
+    assert torch.equal(history_again, history)
+    # Frozen layers advance in each forward pass, and only the last one's scales are kept.
+    assert frozen or all(map(torch.equal, again, plain))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8gate.kernels.blocks import amax
-from fp8gate.kernels.delayed import DelayedScales
+from fp8gate.kernels.delayed import DelayedScales, is_recomputing
 from fp8gate.kernels.quantise import Quantised
 from fp8gate.kernels.recipes import GEMMS, USES, Recipe
 
@@ -58,12 +58,10 @@ class Linear(SharedLinear):
             x = _as(torch.get_autocast_dtype(kind), x)
         rows = x.reshape(-1, self.in_features)
         scales = self.delayed.current() if self.delayed is not None else {}
-        eager_and_delayed = self.delayed is not None and not torch.compiler.is_compiling()
-        recomputes = eager_and_delayed and torch._C._current_graph_task_id() != -1
+        recomputes = self.delayed is not None and is_recomputing()
         if recomputes:
-            # The backward pass of a later call may have advanced the scales already.
             scales = self._last_scales or scales
-        elif eager_and_delayed:
+        elif self.delayed is not None and not torch.compiler.is_compiling():
             self._last_scales = scales
         y: Tensor
         if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):

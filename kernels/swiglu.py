@@ -110,6 +110,7 @@ class _Swiglu(torch.autograd.Function):
         (both,) = ctx.saved_tensors
         if mlp.takes_gradient(gradient):
             return mlp.swiglu(both, gradient)
+        # `sliced.values_of` gives the same through an operator that torch cannot differentiate.
         gate, up = both.float().chunk(2, dim=1)
         sigmoid = gate.sigmoid()
         return torch.cat(

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,18 @@ def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         for item in on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _gpu_memory_given_back(request):
+    """The workers share one card, and torch would keep the most that any test has used."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        if torch.cuda.memory_reserved() > 2**31:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """Which variant of the kernel a product gets, and how its work is dealt out. Pure arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 STAGE_K = 128
 """Elements along K in one stage of the pipeline: a swizzled row of shared memory."""
@@ -58,6 +58,8 @@ SMALL = Tile(name="small", rows=64, columns=128, stages=8, pair="n", stage_cycle
 SPLIT = Tile(
     name="split", rows=128, columns=128, stages=6, pair="n", halves=2, stage_cycles=(560, 820), fixed_cycles=7700
 )
+SHALLOW = replace(SPLIT, name="shallow", stages=4, stage_cycles=(620, 0), fixed_cycles=5200)
+"""At M=N=1024 it measured faster than SMALL and SPLIT around the K at which those two meet."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +129,11 @@ def schedule(tile: Tile, shape: tuple[int, int, int], interval: int, multiproces
 
 def tiles_for(interval: int, *, column_scales: bool) -> tuple[Tile, ...]:
     """The tiles whose pipelines are deep enough for a promotion interval."""
-    return (TALL if column_scales else WIDE, SMALL, SPLIT) if interval <= LONGEST_INTERVAL else (SPLIT,)
+    if interval > LONGEST_INTERVAL:
+        return (SPLIT,)
+    if column_scales:
+        return TALL, SMALL, SPLIT
+    return (WIDE, SMALL, SPLIT, SHALLOW) if interval == STAGE_K else (WIDE, SMALL, SPLIT)
 
 
 def choose_tile(shape: tuple[int, int, int], interval: int, multiprocessors: int, *, column_scales: bool) -> Tile:

@@ -99,8 +99,9 @@ def test_large_products_get_large_tiles_and_small_ones_fill_the_gpu():
         return plan.choose_tile(shape, 128, MULTIPROCESSORS, column_scales=column_scales)
 
     assert (chosen((4096, 4096, 4096)), chosen((4096, 4096, 4096), True)) == (plan.WIDE, plan.TALL)
-    for k in (1024, 32768):
-        work = plan.schedule(chosen((1024, 1024, k)), (1024, 1024, k), 128, MULTIPROCESSORS)
+    for k, tile in ((1024, plan.SMALL), (8192, plan.SHALLOW), (32768, plan.SPLIT)):
+        assert chosen((1024, 1024, k)) == tile
+        work = plan.schedule(tile, (1024, 1024, k), 128, MULTIPROCESSORS)
         assert (2 * work.clusters, work.waves) == (128, 1)
 
 

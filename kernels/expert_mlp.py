@@ -5,6 +5,7 @@ tensors reaches memory in BF16. As in `swiglu.py`, experts that something watche
 arithmetic between them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -161,23 +162,18 @@ class _FusedExperts(torch.autograd.Function):
         second: Products,
         *weights: Tensor,
     ) -> Tensor:
-        experts = len(weights) // 2
-        both, up_kept = first.forward(Rows(x, casts.GATHERED, None, order), weights[:experts], offsets)
-        rows, down_kept = second.forward(Rows(both, casts.SWIGLU), weights[experts:], offsets)
+        rows, kept = _forward(ctx, Rows(x, casts.GATHERED, None, order), offsets, None, first, second, weights)
         positions = Routes(order, offsets, gates.shape[1]).positions()
-        ctx.save_for_backward(gates, order, offsets, positions, both, rows, *up_kept, *down_kept)
-        ctx.products, ctx.experts, ctx.up_kept = (first, second), experts, len(up_kept)
+        ctx.save_for_backward(gates, order, positions, rows, *kept)
         return mlp.sum_routes(rows, positions, gates)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (first, second), (gates, order, offsets, positions, both, rows, *kept) = ctx.products, ctx.saved_tensors
-        dhidden, ddown = second.backward(Rows(dy, casts.WEIGHTED, gates, order), kept[ctx.up_kept :], offsets)
-        drows, dgate_up = first.backward(Rows(both, casts.SWIGLU_GRADIENT, dhidden), kept[: ctx.up_kept], offsets)
+        gates, order, positions, rows, *kept = ctx.saved_tensors
+        drows, dweights = _backward(ctx, Rows(dy, casts.WEIGHTED, gates, order), kept)
         dx = None if drows is None else mlp.sum_routes(drows, positions, None)
         dgates = mlp.dot_routes(rows, positions, dy) if ctx.needs_input_grad[1] else None
-        frozen = [None] * ctx.experts
-        return dx, dgates, None, None, None, None, *(dgate_up or frozen), *(ddown or frozen)
+        return dx, dgates, None, None, None, None, *dweights
 
 
 class _FusedRows(torch.autograd.Function):
@@ -191,17 +187,36 @@ class _FusedRows(torch.autograd.Function):
         second: Products,
         *weights: Tensor,
     ) -> Tensor:
-        experts = len(weights) // 2
-        both, up_kept = first.forward(Rows(rows), weights[:experts], offsets, given)
-        results, down_kept = second.forward(Rows(both, casts.SWIGLU), weights[experts:], offsets)
-        ctx.save_for_backward(offsets, both, *up_kept, *down_kept)
-        ctx.products, ctx.experts, ctx.up_kept = (first, second), experts, len(up_kept)
+        results, kept = _forward(ctx, Rows(rows), offsets, given, first, second, weights)
+        ctx.save_for_backward(*kept)
         return results
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (first, second), (offsets, both, *kept) = ctx.products, ctx.saved_tensors
-        dhidden, ddown = second.backward(Rows(dy), kept[ctx.up_kept :], offsets)
-        drows, dgate_up = first.backward(Rows(both, casts.SWIGLU_GRADIENT, dhidden), kept[: ctx.up_kept], offsets)
-        frozen = [None] * ctx.experts
-        return drows, None, None, None, None, *(dgate_up or frozen), *(ddown or frozen)
+        drows, dweights = _backward(ctx, Rows(dy), ctx.saved_tensors)
+        return drows, None, None, None, None, *dweights
+
+
+def _forward(
+    ctx: Any,
+    rows: Rows,
+    offsets: Tensor,
+    given: Quantised | None,
+    first: Products,
+    second: Products,
+    weights: Sequence[Tensor],
+) -> tuple[Tensor, list[Tensor]]:
+    """Both GEMMs with SwiGLU between them, and the tensors that `_backward` needs."""
+    experts = len(weights) // 2
+    both, up_kept = first.forward(rows, weights[:experts], offsets, given)
+    results, down_kept = second.forward(Rows(both, casts.SWIGLU), weights[experts:], offsets)
+    ctx.products, ctx.experts, ctx.up_kept = (first, second), experts, len(up_kept)
+    return results, [offsets, both, *up_kept, *down_kept]
+
+
+def _backward(ctx: Any, dresults: Rows, saved: Sequence[Tensor]) -> tuple[Tensor | None, list[Tensor | None]]:
+    """The gradients of the rows and of each weight."""
+    (first, second), (offsets, both, *kept), frozen = ctx.products, saved, [None] * ctx.experts
+    dhidden, ddown = second.backward(dresults, kept[ctx.up_kept :], offsets)
+    drows, dgate_up = first.backward(Rows(both, casts.SWIGLU_GRADIENT, dhidden), kept[: ctx.up_kept], offsets)
+    return drows, [*(dgate_up or frozen), *(ddown or frozen)]

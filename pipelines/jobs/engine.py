@@ -1,5 +1,6 @@
 """In a worker: opening the engine, surveying the machine, and running a stage's job."""
 
+import gc
 import importlib
 from pathlib import Path
 
@@ -22,8 +23,12 @@ def engine_for(config: Config, setup: Setup | None = None) -> Engine:
     if _engine is None or _engine.config != config:
         if config.names_own_code:
             watch_reads(WorkingFiles().root)
+        is_first = _engine is None
         with rarely_collected():
             _engine = open_engine(config)
+        if is_first:
+            # The libraries stay for good, and each arm that records a graph would spend half a second scanning them.
+            gc.freeze()
     if setup:
         _engine.require_unchanged(setup, WorkingFiles())
     return _engine

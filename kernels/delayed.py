@@ -25,8 +25,8 @@ class DelayedScales(nn.Module):
         self.register_buffer("history", torch.zeros(len(ROLES), recipe.history, device=device))
 
     def current(self) -> dict[str, Tensor]:
-        """A copy of each role's scale, as a 1 x 1 grid."""
-        copy = _opaque_copy(self.scale) if torch.compiler.is_compiling() else self.scale.clone()
+        """Each role's scale from `current_scales`, as a 1 x 1 grid."""
+        copy = _opaque_copy(self.scale) if torch.compiler.is_compiling() else current_scales([self])
         return dict(zip(ROLES, copy.view(-1, 1, 1).unbind(), strict=True))
 
     @torch.no_grad()

@@ -46,7 +46,6 @@ class Linear(SharedLinear):
         super().__init__(master)
         self.kernels = kernels
         self.delayed = scales(kernels.recipe, master.weight.device) if kernels.recipe.history else None
-        self._last_scales: dict[str, Tensor] = {}
         self.exceptions = None if kernels.recipe.uniform else _Exceptions(kernels)
 
     @property
@@ -58,11 +57,6 @@ class Linear(SharedLinear):
             x = _as(torch.get_autocast_dtype(kind), x)
         rows = x.reshape(-1, self.in_features)
         scales = self.delayed.current() if self.delayed is not None else {}
-        recomputes = self.delayed is not None and is_recomputing()
-        if recomputes:
-            scales = self._last_scales or scales
-        elif self.delayed is not None and not torch.compiler.is_compiling():
-            self._last_scales = scales
         y: Tensor
         if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
             y = _Fp8Gemms.apply(rows, self.weight, self, scales)
@@ -70,7 +64,7 @@ class Linear(SharedLinear):
             cast_rows = self.gemms.quantise(rows, "input", scales.get("input"))
             cast_weight = self.gemms.quantise(self.weight, "weight", scales.get("weight"))
             y = self.gemms.multiply(cast_rows, cast_weight, "fprop").to(x.dtype)
-            if self.delayed is not None and self.training and torch.is_grad_enabled() and not recomputes:
+            if self.delayed is not None and self.training and torch.is_grad_enabled() and not is_recomputing():
                 # A frozen layer has no backward pass in which to advance.
                 seen = [amax_of(cast_rows, rows), amax_of(cast_weight, self.weight), self.delayed.scale.new_zeros(())]
                 self.delayed.push(torch.stack(seen))

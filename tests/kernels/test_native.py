@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
 
 from fp8gate.kernels import fused_quantise, sliced
 from fp8gate.kernels.backends import Unsupported, open_backend
@@ -194,6 +195,23 @@ def test_the_fused_mlp_is_the_plain_one(name, device, traced):
         watched = fused(x)
     assert torch.equal(watched, fused(x))
     assert calls == [1]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_fused_mlp_that_is_called_twice_is_recomputed_with_its_first_scales(reentrant, device):
+    torch.manual_seed(0)
+    masters = nn.ModuleList(nn.Linear(*sides, bias=False, device=device) for sides in ((128, 512), (256, 128)))
+    x = torch.randn(64, 128, device=device, dtype=torch.bfloat16, requires_grad=True)
+
+    def gradients(call):
+        gate_up, down = map(native("delayed", device).linear, masters)
+        block = partial(swiglu_mlp, gate_up=gate_up, down=down)
+        masters.zero_grad()
+        (call(block, x) + call(block, 3 * x)).float().square().sum().backward()
+        return [each.grad for each in masters.parameters()]
+
+    plain = gradients(lambda block, x: block(x))
+    assert all(map(torch.equal, gradients(partial(checkpoint, use_reentrant=reentrant)), plain))
 
 
 @pytest.mark.parametrize("name", NAMES)

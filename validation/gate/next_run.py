@@ -12,8 +12,12 @@ from fp8gate.validation.stage_names import CONVERGENCE, STABILITY, STAGES
 
 def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> Iterator[str]:
     """Where `policy` asks for more than the latest finished flow had. Without one, the profile gives `usual`."""
-    flow = next((each for each in flows if each.profile == policy.profile and each.verdict and not each.dirty), None)
-    flow = flow or Evidence(
+    finished = [
+        each.about(policy.recipes)
+        for each in flows
+        if each.profile == policy.profile and each.verdict and not each.dirty
+    ]
+    flow = next(iter(finished), None) or Evidence(
         profile=usual.profile,
         margin=usual.largest_margin,
         steps=usual.least_steps,
@@ -23,7 +27,6 @@ def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> I
         progress=usual.least_progress,
         stages=dict.fromkeys(STAGES, Status.PASS),
     )
-    flow = flow.about(policy.recipes)
     yield f"profile={policy.profile}"
     if policy.recipes:
         yield f"recipes={_listed(policy.recipes)}"
@@ -40,7 +43,7 @@ def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> I
     yield from _for_floors(flow, policy)
     if policy.design:
         yield f"parity.design={policy.design}"
-    elif flow.stages.get(CONVERGENCE) == Status.INCONCLUSIVE and USE_WHOLE in flow.reason:
+    elif flow.stages.get(CONVERGENCE) == Status.INCONCLUSIVE and any(USE_WHOLE in each.reason for each in finished):
         # More seeds alone would meet the same doubt about the forks.
         yield USE_WHOLE
     if flow.forks_after(policy.latest_forks) or any(map(operator.lt, policy.latest_forks, usual.latest_forks)):

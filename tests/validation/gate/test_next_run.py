@@ -20,3 +20,9 @@ def test_after_forks_that_cannot_decide_the_gate_asks_for_whole_runs(reason, ask
     )
     overrides = overrides_for(replace(USUAL, design=asked), USUAL, [flow])
     assert [each.removeprefix("parity.design=") for each in overrides if "design" in each] == designs
+
+
+def test_the_doubt_outlasts_whole_runs_that_need_more_seeds():
+    open_flow = Evidence(profile="commit", dirty=False, verdict="inconclusive", stages={"convergence": "inconclusive"})
+    flows = [replace(open_flow, seeds=[0, 1, 2]), replace(open_flow, forks=[0.1, 0.2, 0.6], reason=DOUBT)]
+    assert {"parity.design=whole", "parity.seeds=[3,4,5]"} <= {*overrides_for(USUAL, USUAL, flows)}

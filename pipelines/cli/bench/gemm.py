@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> Report:
     by_title = tables.by_title(comparisons, points)
     text = f"{scope}\n\n" + "\n".join(f"{title}:\n\n{records.table(rows)}" for title, rows in by_title.items())
     record |= {"rounds": rounds, "cases": [*map(asdict, comparisons)], "frontier": [*map(asdict, points)]}
-    report = Report([finding for each in comparisons for finding in rules.judge(each)], extra={"bench": record})
+    findings = [finding for each in comparisons for finding in rules.judge(each)]
+    report = Report([*findings, *rules.judge_frontier(points)], extra={"bench": record})
 
     console().print(text)
     if args.out:

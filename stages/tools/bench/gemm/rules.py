@@ -1,8 +1,18 @@
 """What the GEMM has to reach, as findings."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
-from fp8gate.stages.tools.bench.gemm.measure import FAST, LAYOUTS, Comparison, Measurement, block_scaled_peer, ours
+from fp8gate.stages.tools.bench.gemm.measure import (
+    FAST,
+    LAYOUTS,
+    ROW_MAJOR,
+    Comparison,
+    FrontierPoint,
+    Measurement,
+    block_scaled_peer,
+    ours,
+)
 from fp8gate.validation.findings import Finding, Status
 
 ERROR_LIMIT = 2.0
@@ -25,13 +35,29 @@ def passes(measurement: Measurement) -> bool:
 def judge(comparison: Comparison) -> Iterator[Finding]:
     """Both layouts must be accurate and beat block-scaled cuBLAS; 128x128 must also keep up with fast accumulation."""
     for layout in LAYOUTS:
-        subject, multiple = f"{comparison.case} {layout}", worst_multiple(comparison.measurements[ours(layout)])
-        status = Status.PASS if multiple <= ERROR_LIMIT else Status.FAIL
-        message = f"The {comparison.path} path's error is {multiple:.2f} times an exact sum's (limit {ERROR_LIMIT:g})."
-        yield Finding("bench", "error", subject, status, message, multiple, ERROR_LIMIT)
+        names = (ours(layout), ROW_MAJOR) if layout == GOAL_LAYOUT else (ours(layout),)
+        yield _error(f"{comparison.case} {layout}", comparison.path, (comparison.measurements[name] for name in names))
         if layout == GOAL_LAYOUT:
             yield _speed(comparison, layout, "speed", FAST, SPEED_GOAL)
         yield _speed(comparison, layout, "speed-against-block-scaled", block_scaled_peer(layout), 1.0)
+
+
+def judge_frontier(points: Sequence[FrontierPoint]) -> Iterator[Finding]:
+    """One finding for each case."""
+    for case in dict.fromkeys(each.measurement.case for each in points):
+        yield _error(
+            f"{case} frontier", "hopper", (each.measurement for each in points if each.measurement.case == case)
+        )
+
+
+def _error(subject: str, path: str, measurements: Iterable[Measurement]) -> Finding:
+    worst = max(measurements, key=lambda each: math.inf if math.isnan(worst_multiple(each)) else worst_multiple(each))
+    multiple = worst_multiple(worst)
+    message = (
+        f"The {path} path's error is {multiple:.2f} times an exact sum's (limit {ERROR_LIMIT:g}) in {worst.contender}."
+    )
+    status = Status.PASS if multiple <= ERROR_LIMIT else Status.FAIL
+    return Finding("bench", "error", subject, status, message, multiple, ERROR_LIMIT)
 
 
 def _speed(comparison: Comparison, layout: str, check: str, peer: str, goal: float) -> Finding:

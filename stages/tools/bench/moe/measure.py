@@ -21,6 +21,9 @@ from fp8gate.validation.errors import CannotJudge
 ERROR_LIMIT = 0.15
 """Of any expert's y, dx or weight gradient against BF16's. Healthy casts give 0.04 in E4M3 and 0.06 with E5M2,
 and through a whole layer 0.07 and 0.09."""
+ROW_ERROR_LIMIT = 0.5
+"""Of any row of a single GEMM, as a share of its size or a typical row's. Healthy casts give about 0.2 at most, and a
+skipped row 1. Through a whole layer, an expert with few tokens has healthy rows beyond this."""
 WARM_UPS = 2
 """The first compiles and allocates, and primes delayed scales."""
 FLOPS_PER_SAMPLE = 3e12
@@ -45,11 +48,12 @@ class Point:
     speedup: float
     """Over the fastest BF16 contender whose results were right, in the same rounds."""
     error: float
+    row_error: float = 0.0
     split: time_split.Split | None = None
 
     @property
     def right(self) -> bool:
-        return self.error <= ERROR_LIMIT
+        return _are_right(self.error, self.row_error)
 
 
 @dataclass(kw_only=True)
@@ -125,16 +129,19 @@ class Sweep:
                         passes.clear()
 
     def _time(self, case: Case, passes: Mapping[Contender, Pass], rounds: int) -> Iterator[Point]:
-        errors = _errors(passes)
+        errors = _errors(passes, by_row=not isinstance(case.shape, WholeLayer))
         launches = int(FLOPS_PER_SAMPLE / case.shape.flops(case.tokens)) if self.device.type == "cuda" else 1
         calls = {str(contender): each.run for contender, each in passes.items()}
         # A training step wakes autograd's thread once, not once for each layer.
         with torch.autograd.set_multithreading_enabled(False):
             samples = eager_samples(calls, self.device, rounds=rounds, launches=min(max(launches, 1), MOST_LAUNCHES))
         seconds = {contender: statistics.median(samples[str(contender)]) for contender in passes}
-        fastest = min(seconds[each] for each in passes if each.recipe == BASELINE and errors[each] <= ERROR_LIMIT)
+        fastest = min(seconds[each] for each in passes if each.recipe == BASELINE and _are_right(*errors[each]))
         for contender, own in seconds.items():
-            yield Point(case=case, contender=contender, seconds=own, speedup=fastest / own, error=errors[contender])
+            error, by_row = errors[contender]
+            yield Point(
+                case=case, contender=contender, seconds=own, speedup=fastest / own, error=error, row_error=by_row
+            )
 
 
 def _kind_of(shape: Shape) -> Any:
@@ -142,20 +149,29 @@ def _kind_of(shape: Shape) -> Any:
     return whole_layer if isinstance(shape, WholeLayer) else contenders
 
 
-def _errors(passes: Mapping[Contender, Pass]) -> dict[Contender, float]:
-    """The worst over the experts that have tokens, against the plain loop. NaN if any is."""
+def _are_right(error: float, row_error: float) -> bool:
+    return error <= ERROR_LIMIT and row_error <= ROW_ERROR_LIMIT
+
+
+def _errors(passes: Mapping[Contender, Pass], *, by_row: bool) -> dict[Contender, list[float]]:
+    """The worst tensor's against the plain loop, and the worst row's if `by_row`. NaN if any is."""
 
     def by_expert(each: Pass) -> list[Tensor]:
         for _ in range(WARM_UPS - 1):
             each.run()
         return each.parts(each.run())
 
-    def norms(tensors: Iterator[Tensor]) -> Tensor:
-        return torch.stack([torch.linalg.vector_norm(each, dtype=torch.float32) for each in tensors])
+    def row_norms(x: Tensor) -> Tensor:
+        norms: Tensor = torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32)
+        return norms
+
+    def both(got: Tensor, wanted: Tensor) -> Tensor:
+        errors, sizes = row_norms(got - wanted), row_norms(wanted)
+        worst_row = (errors / sizes.clamp(min=sizes.square().mean().sqrt())).max()
+        return torch.stack([errors.norm() / sizes.norm(), worst_row * by_row])
 
     expected = by_expert(passes[LOOP])
-    scales = norms(iter(expected))
     return {
-        contender: (norms(map(torch.sub, by_expert(each), expected)) / scales).max().item()
+        contender: torch.stack([*map(both, by_expert(each), expected)]).amax(0).tolist()
         for contender, each in passes.items()
     }

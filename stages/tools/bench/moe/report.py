@@ -9,7 +9,7 @@ from typing import Any
 from fp8gate.stages.throughput import time_split
 from fp8gate.stages.tools.bench.moe.cases import Shape
 from fp8gate.stages.tools.bench.moe.contenders import Contender
-from fp8gate.stages.tools.bench.moe.measure import ERROR_LIMIT, Point
+from fp8gate.stages.tools.bench.moe.measure import ERROR_LIMIT, ROW_ERROR_LIMIT, Point
 from fp8gate.validation.arms import BASELINE
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.stage_names import THROUGHPUT
@@ -47,6 +47,8 @@ def judge(points: Sequence[Point], *, on_gpu: bool) -> Iterator[Finding]:
                 f"At {worst.case.tokens} tokens per expert, an expert's result is {worst.error:.1%} from a plain BF16 "
                 f"product's (limit {ERROR_LIMIT:.0%})."
             )
+            if off := next((each for each in curve if each.row_error > ROW_ERROR_LIMIT), None):
+                message += f" At {off.case.tokens}, one row is {off.row_error:.0%} off (limit {ROW_ERROR_LIMIT:.0%})."
             status = Status.PASS if right else Status.FAIL
             yield Finding(THROUGHPUT, "error", subject, status, message, worst.error, ERROR_LIMIT)
             if contender.recipe == BASELINE or not right:

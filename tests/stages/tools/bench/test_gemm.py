@@ -24,7 +24,7 @@ def measured(name, speed, rms=1.0, most=1.0, case=CASE):
 
 
 def comparison(speed=0.96, peer=0.7, rms=1.0, most=1.0, case=CASE):
-    found = [measured(measure.FAST, 1.0, case=case)]
+    found = [measured(name, 1.0, case=case) for name in (measure.FAST, measure.ROW_MAJOR)]
     for layout in measure.LAYOUTS:
         found.append(measured(measure.ours(layout), speed, rms, most, case))
         found += [measured(measure.block_scaled_peer(layout), peer, case=case)] if peer else []
@@ -108,10 +108,22 @@ def test_on_a_cpu_errors_are_judged_and_speed_is_not(tmp_path, capsys):
     assert (tmp_path / "gemm.md").read_text() in capsys.readouterr().out
 
 
-def test_a_wrong_kernel_fails(monkeypatch):
+@pytest.mark.parametrize("row_major", [False, True])
+def test_a_kernel_that_is_wrong_for_one_order_of_descales_fails(row_major, monkeypatch):
     healthy = measure.block_scaled_mm
-    monkeypatch.setattr(measure, "block_scaled_mm", lambda *tensors: healthy(*tensors) * 1.01)
+
+    def wrong(a, a_descale, *b):
+        return healthy(a, a_descale, *b) * (1.01 if a_descale.is_contiguous() == row_major else 1)
+
+    monkeypatch.setattr(measure, "block_scaled_mm", wrong)
     assert main([*SMALL, "--device", "cpu"]) == 1
+
+
+@pytest.mark.parametrize(("rms", "status"), [(1.4, "pass"), (2.01, "fail"), (math.nan, "fail")])
+def test_the_frontier_is_judged_by_its_worst_point(rms, status):
+    settings = {"layout": "1x128", "block_k": 256, "interval": 256, "quantisation_error": 0.03}
+    points = [measure.FrontierPoint(**settings, measurement=measured("", 1.0, each)) for each in (1.0, rms, 1.1)]
+    assert [each.status for each in rules.judge_frontier(points)] == [status]
 
 
 @pytest.mark.parametrize("bad", [["--sizes", "100"], ["--k", "0"], ["--k", "big"], ["--rounds", "0"]])

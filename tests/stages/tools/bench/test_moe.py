@@ -141,6 +141,21 @@ def test_the_rivals_steps_around_padded_groups_give_the_plain_layer(multiple, mo
     assert all((ours - right).norm() < 0.01 * right.norm() for ours, right in zip(got, expected, strict=True))
 
 
+def test_one_skipped_row_among_many_fails(monkeypatch, capsys):
+    healthy = Emulated.multiply
+
+    def skips_a_row(*arguments):
+        return (
+            healthy(*arguments).index_fill(0, torch.tensor(0), 0) if arguments[-1] == "fprop" else healthy(*arguments)
+        )
+
+    many = [*SMALL, "--routing", "balanced", "--tokens", "512"]
+    assert main(many) == 3
+    monkeypatch.setattr(Emulated, "multiply", skips_a_row)
+    assert main(many) == 1
+    assert "one row is" in " ".join(capsys.readouterr().out.split())
+
+
 def test_a_wrong_weight_gradient_fails_and_is_not_recorded(monkeypatch, tmp_path):
     healthy = Emulated.multiply
     monkeypatch.setattr(Emulated, "multiply", lambda *each: healthy(*each) * (0.8 if each[-1] == "wgrad" else 1))

@@ -1,7 +1,10 @@
-"""Do forks give the gap of whole runs? For the first recipe, and for a control with E5M2 in its forward pass.
+"""Do forks give the gap of whole runs? For the first recipe, and for degraded forms of it.
 
 Usage: python benchmarks/fork_agreement.py OUT.csv [KEY=VALUE ...] [--config FILE] [--seeds 20] [--jobs 1]
 Run it in the folder of the workload's code. Seeds that are already in OUT.csv are not trained again.
+
+Of the `--candidates`, `control` has E5M2 in its forward pass, which takes `backend=emulated`. `truncating` is the
+control of `fp8gate calibrate`, and runs on any backend.
 """
 
 import argparse
@@ -21,24 +24,27 @@ from fp8gate.validation.arms import BASELINE, HELD_OUT_LOSS, Request, fork_at
 from fp8gate.validation.rules import parity
 from fp8gate.validation.rules.forks import ForkedGaps
 
+CANDIDATES = ("healthy", "control", "truncating")
+
 
 @functools.cache
-def engine_for(overrides, file):
+def engine_for(overrides, file, candidates):
     config = load_config(list(overrides), file)
     healthy = config.recipe[config.recipes[0]]
-    recipes = {"healthy": healthy, "control": replace(healthy, forward_format="e5m2")}
+    recipes = {name: replace(healthy, forward_format="e5m2") if name == "control" else healthy for name in candidates}
     return open_engine(replace(config, recipes=tuple(recipes), recipe=recipes))
 
 
 def train_seed(overrides, file, candidates, out, seed):
     """Adds a row for each candidate: its name, the seed, the whole run's gap and each fork's."""
-    engine = engine_for(overrides, file)
+    engine = engine_for(overrides, file, candidates)
     config, forks = engine.config, fork_steps(engine.config)
 
     def loss(precision, fork=0, **job):
         seen = {}
         request = Request(precision, seed, config.train.steps, fork_at(fork) if fork else "")
-        engine.train(ArmJob(request=request, **job), None, lambda step, metrics: seen.update(metrics))
+        arm = ArmJob(request=request, degraded=precision == "truncating", **job)
+        engine.train(arm, None, lambda step, metrics: seen.update(metrics))
         return seen[HELD_OUT_LOSS]
 
     with tempfile.TemporaryDirectory() as trunk:
@@ -69,12 +75,12 @@ def main():
     parser.add_argument("--config", type=Path)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--candidates", nargs="+", default=["healthy", "control"], choices=["healthy", "control"])
+    parser.add_argument("--candidates", nargs="+", default=["healthy", "control"], choices=CANDIDATES)
     args = parser.parse_args()
     args.out.touch()
     done = {int(row[1]) for row in csv.reader(args.out.read_text().splitlines())}
     if seeds := sorted(set(range(args.seeds)) - done):
-        train = functools.partial(train_seed, tuple(args.overrides), args.config, args.candidates, args.out)
+        train = functools.partial(train_seed, tuple(args.overrides), args.config, tuple(args.candidates), args.out)
         with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
             pool.map(train, seeds, chunksize=1)
     summarise(csv.reader(args.out.read_text().splitlines()), load_config(args.overrides, args.config))

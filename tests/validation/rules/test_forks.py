@@ -12,6 +12,9 @@ from fp8gate.validation.rules.parity import risk_for
 SHARES = np.array([0.02, 0.1, 0.2, 0.6])
 """Of the steps in BF16: the whole run, then the three forks."""
 NOISE = np.array([0.26, 0.055, 0.016, 0.011])
+"""The SDs in gaps.csv."""
+FLOW_NOISE = np.array([0.35, 0.09, 0.04, 0.02])
+"""Those of `commit` flows on Transformer Engine."""
 HEALTHY = 0.16 - 0.11 * (SHARES - 0.02)
 PROFILES = [(0.5, (3, 5, 8, 16)), (0.25, (8, 16, 32))]
 HARMS = {
@@ -46,9 +49,15 @@ def verdict(gaps, margin, looks):
     return status
 
 
+def normal(sds):
+    return lambda rng, count: rng.normal(0, sds, (count, 4))
+
+
+with_either_noise = pytest.mark.parametrize("noise", [normal(NOISE), normal(FLOW_NOISE)], ids=["quiet", "of flows"])
+
+
 def share(status, truth, margin, looks, noise=None, trials=500):
-    rng = np.random.default_rng(0)
-    draw = noise or (lambda rng, count: rng.normal(0, NOISE, (count, 4)))
+    rng, draw = np.random.default_rng(0), noise or normal(NOISE)
     return np.mean([verdict(truth + draw(rng, looks[-1]), margin, looks) is status for _ in range(trials)])
 
 
@@ -62,8 +71,9 @@ def test_the_extension_is_numpys_polynomial(gaps, start):
 
 @pytest.mark.parametrize(("margin", "looks"), PROFILES)
 @pytest.mark.parametrize("harm", HARMS)
-def test_a_true_gap_equal_to_the_margin_passes_at_most_3_percent_of_the_time(harm, margin, looks):
-    assert share(Status.PASS, HEALTHY + (margin - HEALTHY[0]) * HARMS[harm], margin, looks) <= 0.03
+@with_either_noise
+def test_a_true_gap_equal_to_the_margin_passes_at_most_3_percent_of_the_time(noise, harm, margin, looks):
+    assert share(Status.PASS, HEALTHY + (margin - HEALTHY[0]) * HARMS[harm], margin, looks, noise) <= 0.03
 
 
 @pytest.mark.parametrize(("margin", "looks"), PROFILES)
@@ -72,9 +82,16 @@ def test_a_healthy_line_passes_and_a_harmed_one_fails(margin, looks):
     assert share(Status.FAIL, HEALTHY + margin * HARMS["straight"], margin, looks, trials=300) > 0.8
 
 
+def test_the_commit_profile_decides_under_the_noise_of_real_flows():
+    (margin, looks), noise = PROFILES[0], normal(FLOW_NOISE)
+    assert share(Status.PASS, HEALTHY, margin, looks, noise, trials=300) > 0.95
+    assert share(Status.FAIL, HEALTHY + margin * HARMS["straight"], margin, looks, noise, trials=300) > 0.5
+
+
 @pytest.mark.parametrize(("margin", "looks"), PROFILES)
-def test_a_harm_that_no_fork_sees_does_not_pass_at_twice_the_margin(margin, looks):
-    assert share(Status.PASS, np.add(HEALTHY, [2 * margin - HEALTHY[0], 0, 0, 0]), margin, looks) <= 0.03
+@with_either_noise
+def test_a_harm_that_no_fork_sees_does_not_pass_at_twice_the_margin(noise, margin, looks):
+    assert share(Status.PASS, np.add(HEALTHY, [2 * margin - HEALTHY[0], 0, 0, 0]), margin, looks, noise) <= 0.03
 
 
 @pytest.fixture(scope="module")

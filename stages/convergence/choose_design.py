@@ -44,7 +44,7 @@ def judge_designs(pairs: Sequence[Pair], forks: Sequence[Pair], config: Config) 
     for each in forked_configs(config):
         own = [pair for step in design.fork_steps(each) for pair in by_step[step]]
         forked = forked_gaps(pairs, own, HELD_OUT_LOSS, risk)
-        if not (forked.unseen.lower > 0 or forked.bend.lower > 0):
+        if not (forked.unseen.lower > 0 or forked.bend.lower > 0 or forked.noisy):
             gaps.append(forked.estimate(forked.on_line))
             settings = ["parity.design=forks", f"parity.forks=[{','.join(map(str, each.parity.forks))}]"]
             options.append((settings, forked.estimate(forked.on_parabola).sd, device_hours([*pairs, *own])))

@@ -25,6 +25,7 @@ def judge_odds(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pa
         if forks:
             forked = forked_gaps(pairs, forks, metric, parity.RISK_PER_LOOK)
             estimates += [parity.paired(forked.on_line), parity.paired(forked.on_parabola)]
+            estimates += [parity.paired(forked.whole)] * forked.noisy
         else:
             estimates.append(parity.paired([each.gap(metric) for each in pairs]))
     noise = max(estimates, key=lambda each: each.upper)

@@ -19,6 +19,8 @@ from fp8gate.validation.rules.parity import GROSS_GAP_PERCENT, RISK_PER_LOOK, Es
 from fp8gate.validation.stage_names import CONVERGENCE
 
 USE_WHOLE = "parity.design=whole"
+QUIET_LINE = 0.5
+"""Of the whole runs' SD. A noisier line saves no seeds, and hides the bend that would show it to be too low."""
 
 
 def extended(steps: Sequence[int], gaps: Floats, to: float) -> Floats:
@@ -65,6 +67,11 @@ class ForkedGaps:
         """By how much the whole runs end above the parabola: harm that is done before the first fork only."""
         return parity.paired(self.whole - self.on_parabola[: len(self.whole)])
 
+    @property
+    def noisy(self) -> bool:
+        """Whether the noise goes on after the forks, so that only the whole runs can vouch for a pass."""
+        return self.estimate(self.on_line).sd > QUIET_LINE * self.estimate(self.whole).sd
+
     def decide(self, margin: float) -> tuple[Status, str | None]:
         """The status, and the doubt about the forks that keeps it open, if there is one."""
         whole = self.estimate(self.whole)
@@ -88,6 +95,9 @@ class ForkedGaps:
         # A curve that is seen to bend may bend further before the first fork, so the bend counts twice.
         if self.bend.lower > 0 and not self.estimate(2 * self.on_parabola - self.on_line).upper < margin:
             return f"the gap grows faster than a line towards the start, by {self.bend.mean:.3f}"
+        if self.noisy:
+            sd = self.estimate(self.on_line).sd
+            return f"the line's SD of {sd:.2g} is not well under the whole runs' {whole.sd:.2g}"
         return None
 
 

@@ -8,6 +8,7 @@ from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.convergence import design
 from fp8gate.stages.convergence.choose_design import forked_configs, judge_designs
 from fp8gate.stages.convergence.judging import judge_convergence, judge_resumed
+from fp8gate.stages.convergence.odds import judge_odds
 from fp8gate.stages.training.engines.command.arguments import command_line, forking_arguments, values_for
 from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.validation.arms import Arm, Request, fork_at
@@ -108,3 +109,13 @@ def test_calibration_finds_where_the_noise_ends_and_the_design_that_decides_soon
     noise_end, best = judge_designs([pair(seed, gap(0)) for seed in seeds], forks, COMMIT)
     assert noise_end.value == quiet_from
     assert best.details["settings"] == settings
+
+
+def test_calibration_promises_nothing_from_a_line_that_is_too_noisy_to_pass():
+    # The parabola has 0.6 of the whole runs' SD, so it would seem to need far fewer seeds.
+    signs, steps = [1, -1] * 6, {step for each in forked_configs(COMMIT) for step in design.fork_steps(each)}
+    pairs = [pair(seed, sign) for seed, sign in enumerate(signs)]
+    forks = [pair(seed, 0.6 * sign, step) for seed, sign in enumerate(signs) for step in steps]
+    usual = [each for each in forks if each.candidate.request.fork in design.fork_steps(COMMIT)]
+    assert judge_designs(pairs, forks, COMMIT)[1].details["settings"] == ["parity.design=whole"]
+    assert judge_odds(pairs, COMMIT.parity, usual)[0].value == pytest.approx(np.std(signs, ddof=1))

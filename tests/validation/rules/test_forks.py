@@ -94,6 +94,33 @@ def test_a_harm_that_no_fork_sees_does_not_pass_at_twice_the_margin(noise, margi
     assert share(Status.PASS, np.add(HEALTHY, [2 * margin - HEALTHY[0], 0, 0, 0]), margin, looks, noise) <= 0.03
 
 
+UNDERFLOW = np.array([1.46, 0.98, 0.77, 0.54])
+"""The gaps of `model=moe` under delayed scales that are far too small. Both estimates fall short of the first."""
+
+
+def noise_of_experts(rng, count):
+    """As measured with `UNDERFLOW`."""
+    covariance = [[202, 82, 80, 14], [82, 158, 99, 4], [80, 99, 109, 14], [14, 4, 14, 20]]
+    return rng.multivariate_normal(np.zeros(4), np.divide(covariance, 1000), count)
+
+
+@pytest.mark.parametrize("looks", [looks for _, looks in PROFILES])
+def test_forks_that_stay_noisy_do_not_pass_a_gap_at_the_margin_that_they_understate(looks):
+    assert share(Status.PASS, UNDERFLOW, UNDERFLOW[0], looks, noise_of_experts, trials=1000) <= 0.03
+
+
+def test_where_forks_stay_noisy_a_healthy_recipe_passes_on_its_whole_runs():
+    assert share(Status.PASS, HEALTHY, 1.0, PROFILES[0][1], noise_of_experts, trials=300) > 0.95
+
+
+def test_a_noisy_line_asks_for_whole_runs_and_says_why():
+    gaps = np.tile(np.outer([1, -1, 0, 0], [0.4, 0.2, 0.2, 0.01]), (4, 1)) + HEALTHY
+    few, all_of_them = (judge_forks(forked(gaps, count), 0.5, subject="x", measured="loss") for count in (3, 16))
+    assert (few.status, all_of_them.status) == (Status.INCONCLUSIVE, Status.PASS)
+    assert few.details["upper"] < 0.5
+    assert few.details["doubt"] == "the line's SD of 0.21 is not well under the whole runs' 0.4"
+
+
 @pytest.fixture(scope="module")
 def measured(public_data):
     """By candidate: the gaps of ten seeds at `SHARES`, and the whole-run gaps of all 44."""

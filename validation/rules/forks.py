@@ -85,6 +85,10 @@ class ForkedGaps:
             return status, None
         if status is not Status.FAIL and (doubt := self._doubt(whole, margin)):
             return Status.INCONCLUSIVE, doubt
+        # A few whole runs often lie close together by chance, so this is not raised while more seeds are needed anyway.
+        if status is Status.PASS and self.noisy:
+            sd = self.estimate(self.on_line).sd
+            return Status.INCONCLUSIVE, f"the line's SD of {sd:.2g} is not well under the whole runs' {whole.sd:.2g}"
         return status, None
 
     def _doubt(self, whole: Estimate, margin: float) -> str | None:
@@ -95,9 +99,6 @@ class ForkedGaps:
         # A curve that is seen to bend may bend further before the first fork, so the bend counts twice.
         if self.bend.lower > 0 and not self.estimate(2 * self.on_parabola - self.on_line).upper < margin:
             return f"the gap grows faster than a line towards the start, by {self.bend.mean:.3f}"
-        if self.noisy:
-            sd = self.estimate(self.on_line).sd
-            return f"the line's SD of {sd:.2g} is not well under the whole runs' {whole.sd:.2g}"
         return None
 
 

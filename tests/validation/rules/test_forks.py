@@ -119,6 +119,8 @@ def test_a_noisy_line_asks_for_whole_runs_and_says_why():
     assert (few.status, all_of_them.status) == (Status.INCONCLUSIVE, Status.PASS)
     assert few.details["upper"] < 0.5
     assert few.details["doubt"] == "the line's SD of 0.21 is not well under the whole runs' 0.4"
+    still_open = judge_forks(forked(gaps[:4], 3), 0.5, subject="x", measured="loss")
+    assert (still_open.details["doubt"], still_open.details["runs_to_settle"] > 4) == (None, True)
 
 
 @pytest.fixture(scope="module")

@@ -7,16 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.functional import silu
 
-from fp8gate.kernels import fused_quantise, sliced
+from fp8gate.kernels import fused_quantise
 from fp8gate.kernels.backends import native as native_module
 from fp8gate.kernels.backends import open_backend
 from fp8gate.kernels.delayed import DelayedScales
 from fp8gate.kernels.hopper import casts, mlp
 from fp8gate.kernels.quantise import quantise
 from fp8gate.kernels.recipes import RECIPES, Recipe
+
+from ..rank_jobs.sharded_jobs import steps_in_torch
 
 NAMES = ("delayed", "tensorwise", "rowwise", "blockwise")
 BLOCKS = {scaling: block for block, scaling in fused_quantise.SCALINGS.items()} | {casts.GIVEN: (0, 0)}
@@ -60,18 +61,6 @@ def python_push(dtype, rule, grid, argument):
         DelayedScales.push(state, own)
 
 
-def python_step(name, source, threads, inputs, output, sizes):
-    x, extra, positions = inputs
-    if isinstance(output, FakeTensor):
-        return output
-    if name == "swiglu":
-        return output.copy_(sliced.values_of(x, source, extra))
-    rows = x[positions].float()
-    if name == "dot_routes":
-        return output.copy_((rows * extra[:, None]).sum(2))
-    return output.copy_((rows if extra is None else rows * extra[..., None]).sum(1))
-
-
 def pretend(patch, hip=None, architecture=""):
     card = SimpleNamespace(name="the card", major=9, minor=0, gcnArchName=architecture)
     patch.setattr(torch.version, "hip", hip)
@@ -89,7 +78,7 @@ def device(request, monkeypatch):
             return SimpleNamespace(launch=lambda grid, argument, _: bodies[name](dtype, rule, grid, argument))
 
         monkeypatch.setattr(casts, "_kernel", kernel)
-        monkeypatch.setattr(mlp, "_run", python_step)
+        monkeypatch.setattr(mlp, "_run", steps_in_torch)
         monkeypatch.setattr(native_module, "is_hopper", lambda device: True)
         monkeypatch.setattr(casts, "prepared", casts.Launch)
         monkeypatch.setattr(fused_quantise, "_prepared", {})

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from torch import distributed, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.checkpoint import checkpoint
 
 from fp8gate.kernels import grouped_gemm, sliced
@@ -45,6 +46,8 @@ class Setup:
 
 def steps_in_torch(name, source, threads, inputs, output, sizes):
     x, extra, positions = inputs
+    if isinstance(output, FakeTensor):
+        return output
     if name == "swiglu":
         return output.copy_(sliced.values_of(x, source, extra))
     rows = x[positions].float()

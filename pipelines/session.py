@@ -144,13 +144,15 @@ class Session:
         """None if a kept baseline will do. One whose states are gone or out of date makes room for a new one."""
         request = forks[0].baseline
         if baseline := self._baseline_of(forks[0]):
-            missing = {each.fork for each in forks if not _kept_arm(self.folder(each))}
+            kept = {each for each in forks if _kept_arm(self.folder(each))}
+            missing = {each.fork for each in forks if each not in kept}
             if not missing or ((states := trunks.of(baseline, missing)) and is_current(baseline, states, self.config)):
                 return ()
             shutil.rmtree(baseline.folder, ignore_errors=True)
             self.arms.pop(request, None)
             self._tried.discard(request)
             self.reused_arms.discard(request)
+            self._expected -= {request, *kept}
         return tuple(sorted({each.fork for each in forks}))
 
     def _fork_job(self, fork: Request, trunks: Trunks) -> ArmJob:

@@ -50,6 +50,9 @@ class Work(Protocol):
     def saved_cases(self) -> Path:
         """The folder for failing inputs."""
 
+    def expect(self, work: Iterable[Request | Job]) -> None:
+        """Count these in the time left, before they are asked for."""
+
     def train(self, requests: Iterable[Request], doing: str) -> None:
         """Add these arms to `arms`, side by side. One that crashed earlier in the flow is not tried again."""
 

@@ -27,6 +27,7 @@ Advance = Callable[[int], None]
 EXIT_SECONDS = 10
 MOST_CPU_WORKERS = 8
 """Each holds its own torch, about 400 MB."""
+OUT_OF_MEMORY = "the device is out of memory; stop what else uses it, or lower workers or train.batch_size"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 """That is fastest for small models side by side, and makes results independent of the core count."""
 
@@ -178,7 +179,10 @@ def attempt(
     except (Exception, SystemExit) as error:
         with contextlib.suppress(OSError):
             print(redact(traceback.format_exc()), end="", file=sys.stderr, flush=True)
-        return "error", redact(f"{type(error).__name__}: {one_line(error)} (the traceback is in {log})")
+        # The flow's own process imports this module, and must not load torch.
+        kind = type(error).__name__
+        what = OUT_OF_MEMORY if kind == "OutOfMemoryError" else one_line(error)
+        return "error", redact(f"{kind}: {what} (the traceback is in {log})")
 
 
 def _serve(pipe: Connection, directory: Path, log: Path, gpus: str | None) -> None:

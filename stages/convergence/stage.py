@@ -83,6 +83,7 @@ def _train(work: Work, requests: Sequence[Request], seeds: Sequence[int]) -> Non
     doing = f"training {len(seeds)} x {config.train.steps} steps of {names}" + ", with forks" * forks
     waiting = list(dict.fromkeys(each.seed for each in requests if each not in work.arms))
     size = SEEDS_AT_ONCE if forks else len(seeds)
+    work.expect(requests)
     for first in range(0, len(waiting), size):
         work.train([each for each in requests if each.seed in waiting[first : first + size]], doing)
 

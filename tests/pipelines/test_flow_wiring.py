@@ -17,9 +17,11 @@ from fp8gate.pipelines.jobs import arm as arm_job
 from fp8gate.pipelines.jobs.engine import run_job, survey
 from fp8gate.pipelines.reuse import used_files
 from fp8gate.pipelines.runtime.prefect_server import await_records
+from fp8gate.pipelines.runtime.progress import Meter
 from fp8gate.pipelines.settings import load_config
 from fp8gate.pipelines.tracking import history
 from fp8gate.pipelines.workers.local import WorkerLost, Workers
+from fp8gate.stages.convergence import stage as convergence
 from fp8gate.stages.protocol import open_stage
 from fp8gate.stages.training.setup import Setup
 from fp8gate.validation.arms import LADDER, ArmWriter
@@ -328,6 +330,33 @@ def test_forks_decide_where_whole_runs_cannot_and_share_a_cached_trunk(run, proj
     assert workers.calls.total() == calls
     assert run(workers, *FORKS, "recipes=[delayed,blockwise]").state.name == "Passed"
     assert (workers.trained("bf16"), workers.trained("delayed")) == (4 + 3, 12)
+
+
+def test_the_time_left_counts_a_whole_look_before_its_first_batch_of_seeds(run, monkeypatch):
+    totals, begin = [], Meter.begin
+
+    def noting(meter, doing):
+        begin(meter, doing)
+        totals.extend([meter._total] * doing.startswith("training 8 x"))
+
+    monkeypatch.setattr(Meter, "begin", noting)
+    monkeypatch.setattr(convergence, "SEEDS_AT_ONCE", 1)
+    run(MadeUpWorkers({"delayed": on_a_line(0.2, 0.9, early_harm=1)}), *FORKS, "recipes=[delayed]")
+    assert len(totals) >= 3
+    assert len(set(totals)) == 1
+
+
+def test_the_time_left_counts_baselines_that_are_trained_again_for_their_states(run, project, monkeypatch):
+    meters, begin = [], Meter.begin
+    monkeypatch.setattr(Meter, "begin", lambda meter, doing: (meters.append(meter), begin(meter, doing)))
+    workers = MadeUpWorkers({"delayed": on_a_line(0.6, 0.9), "blockwise": on_a_line(0.6, 0.9)})
+    run(workers, *FORKS, "recipes=[delayed]")
+    shutil.rmtree(project.home / "trunks")
+    before = workers.trained("bf16")
+    run(workers, *FORKS, "recipes=[blockwise]")
+    again = workers.trained("bf16") - before
+    assert again >= 3
+    assert meters[-1]._total == meters[0]._total + 40 * (again - before)
 
 
 def test_harm_before_the_first_fork_brings_more_whole_runs_and_no_pass(run):

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 
-from fp8gate.validation.findings import Status
+from fp8gate.validation.findings import Status, Verdict
 from fp8gate.validation.gate.evidence import Evidence
 from fp8gate.validation.gate.policy import Policy
 from fp8gate.validation.rules.forks import USE_WHOLE
@@ -12,10 +12,11 @@ from fp8gate.validation.stage_names import CONVERGENCE, STABILITY, STAGES
 
 def overrides_for(policy: Policy, usual: Policy, flows: Iterable[Evidence]) -> Iterator[str]:
     """Where `policy` asks for more than the latest finished flow had. Without one, the profile gives `usual`."""
+    # A flow that crashed needs no new seeds: run again, it reuses its arms.
     finished = [
         each.about(policy.recipes)
         for each in flows
-        if each.profile == policy.profile and each.verdict and not each.dirty
+        if each.profile == policy.profile and each.verdict not in (None, Verdict.ERROR) and not each.dirty
     ]
     flow = next(iter(finished), None) or Evidence(
         profile=usual.profile,

@@ -107,7 +107,8 @@ class EarlyWarnings:
         if not (judged := [self.nearest[each] for each in quantities if each in self.nearest]):
             read = any(name.rpartition("/")[2] in quantities for name in self._series)
             why = "too few readings; lower stability.watch_interval" if read else "no readings in this model and recipe"
-            return Finding(STABILITY, check, subject, Status.SKIPPED, why, required=False)
+            message = f"not checked for {check.replace('_', ' ')}: {why}"
+            return Finding(STABILITY, check, subject, Status.SKIPPED, message, required=False)
         shown = max(judged, key=lambda each: each.level / each.limit)
         status, message = Status.PASS, f"no warning; nearest its limit, {shown}"
         if alarms := [alarm for alarm in self.alarms if alarm.quantity in quantities]:

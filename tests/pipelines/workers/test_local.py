@@ -2,7 +2,7 @@ import multiprocessing
 
 import pytest
 
-from fp8gate.pipelines.workers.local import Workers
+from fp8gate.pipelines.workers.local import Workers, attempt
 from fp8gate.validation.errors import CannotJudge
 
 JOBS = """
@@ -40,3 +40,14 @@ def test_whatever_ends_a_job_is_an_error_and_the_next_job_runs(tmp_path, monkeyp
     assert multiprocessing.active_children() == []
     assert "noise" in (tmp_path / "log").read_text()
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_full_device_is_reported_with_its_cure_and_the_rest_is_logged(capsys):
+    import torch
+
+    def fill(advance):
+        raise torch.OutOfMemoryError("CUDA out of memory. Process 827 has 7.77 GiB memory in use.")
+
+    kind, message = attempt(print, "the.log", fill, (), {})
+    assert (kind, "lower workers" in message, "the.log" in message, "827" in message) == ("error", True, True, False)
+    assert "Process 827" in capsys.readouterr().err

@@ -97,6 +97,7 @@ class World:
             report=Report([]),
             stopped=False,
             say=lambda line: None,
+            expect=lambda work: None,
             noting_errors=lambda *_: nullcontext(),
             train=lambda requests, doing: arms.update({each: self.arm(config, each) for each in requests}),
             run=run,

@@ -26,3 +26,11 @@ def test_the_doubt_outlasts_whole_runs_that_need_more_seeds():
     open_flow = Evidence(profile="commit", dirty=False, verdict="inconclusive", stages={"convergence": "inconclusive"})
     flows = [replace(open_flow, seeds=[0, 1, 2]), replace(open_flow, forks=[0.1, 0.2, 0.6], reason=DOUBT)]
     assert {"parity.design=whole", "parity.seeds=[3,4,5]"} <= {*overrides_for(USUAL, USUAL, flows)}
+
+
+@pytest.mark.parametrize(("earlier", "seeds"), [([], []), ([[0, 1, 2]], ["parity.seeds=[3,4,5]"])])
+def test_a_flow_that_crashed_is_asked_for_again(earlier, seeds):
+    open_flow = Evidence(profile="commit", dirty=False, verdict="inconclusive", stages={"convergence": "inconclusive"})
+    crashed = replace(open_flow, verdict="error", seeds=list(range(3 + 3 * len(earlier))))
+    flows = [crashed, *(replace(open_flow, seeds=each) for each in earlier)]
+    assert [each for each in overrides_for(USUAL, USUAL, flows) if "seeds" in each] == seeds

@@ -35,6 +35,7 @@ def test_a_lasting_rise_names_its_layer_and_two_odd_batches_do_not(quantity, che
     assert (found[check].status, found[check].value) == ("warn", high)
     assert found.pop(check).details == {"layer": "a.b", "part": "input", "step": 620}
     assert {(each.status, each.required) for each in found.values()} == {("skipped", False)}
+    assert all(name.replace("_", " ") in each.message for name, each in found.items())
     assert findings_of(quantity, np.where(np.isin(STEPS, [600, 610]), high, usual))[check].status == "pass"
 
 

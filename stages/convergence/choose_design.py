@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from fp8gate.conf.schema import USUAL_FORKS, Config
 from fp8gate.stages.convergence import design
 from fp8gate.stages.convergence.judging import device_hours, forked_gaps
-from fp8gate.stages.convergence.odds import GOOD_ODDS, STAGE, pairs_for_good_odds
+from fp8gate.stages.convergence.odds import GOOD_ODDS, STAGE, forked_seeds_for_good_odds, pairs_for_good_odds
 from fp8gate.validation.arms import HELD_OUT_LOSS
 from fp8gate.validation.findings import Finding, Status
 from fp8gate.validation.pairs import Pair
 from fp8gate.validation.rules import parity
+from fp8gate.validation.rules.forks import USE_WHOLE
 
 FORKS_TO_TRY = (USUAL_FORKS, (0.2, 0.3, 0.6), (0.3, 0.45, 0.6))
 QUIET_SHARE = 0.25
@@ -41,7 +42,7 @@ def judge_designs(pairs: Sequence[Pair], forks: Sequence[Pair], config: Config) 
     whole = parity.paired([pair.gap(HELD_OUT_LOSS) for pair in pairs], risk)
     estimates = {step: parity.paired([pair.gap(HELD_OUT_LOSS) for pair in own]) for step, own in by_step.items()}
     options, gaps = [], []
-    for each in forked_configs(config):
+    for each in sorted(forked_configs(config), key=lambda each: each.parity.forks):
         own = [pair for step in design.fork_steps(each) for pair in by_step[step]]
         forked = forked_gaps(pairs, own, HELD_OUT_LOSS, risk)
         if not (forked.unseen.lower > 0 or forked.bend.lower > 0 or forked.noisy):
@@ -49,9 +50,13 @@ def judge_designs(pairs: Sequence[Pair], forks: Sequence[Pair], config: Config) 
             settings = ["parity.design=forks", f"parity.forks=[{','.join(map(str, each.parity.forks))}]"]
             options.append((settings, forked.estimate(forked.on_parabola).sd, device_hours([*pairs, *own])))
     # One gap for all designs, or the luck of a noisy one would choose among them.
-    room = margin - max(min([whole, *gaps], key=lambda each: each.sd).mean, 0.0)
-    options.insert(0, (["parity.design=whole"], whole.sd, device_hours(pairs)))
-    priced = [_priced(settings, pairs_for_good_odds(sd, room, risk), hours, config) for settings, sd, hours in options]
+    gap = max(min([whole, *gaps], key=lambda each: each.sd).mean, 0.0)
+    priced = [_priced([USE_WHOLE], pairs_for_good_odds(whole.sd, margin - gap, risk), device_hours(pairs), config)]
+    for settings, sd, hours in options:
+        option = _priced(settings, forked_seeds_for_good_odds(sd, whole.sd, margin, gap, risk), hours, config)
+        # Later forks see less, so they are offered only if they save seeds.
+        if option.seeds and all(option.seeds < (earlier.seeds or 0) for earlier in priced[1:]):
+            priced.append(option)
     return [_noise_end(subject, whole, estimates, config), _best(subject, priced, config)]
 
 

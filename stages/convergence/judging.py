@@ -70,7 +70,7 @@ def judge_convergence(
             message = f"{origin_of(arm)} diverged or stopped being finite at step {step}; its baseline did not"
             return [Finding(CONVERGENCE, "parity", subject, Status.FAIL, message, limit=settings.margin), *findings]
     seeds = list(dict.fromkeys(arm.request.seed for arm in candidates))
-    hours, risk = device_hours(forks or pairs), parity.risk_for(settings.all_looks)
+    hours, risk = device_hours([*pairs, *forks]), parity.risk_for(settings.all_looks)
     for check, (metric, name) in EVALUATIONS.items():
         if not pairs[0].has(metric):
             message = f"the {name} was not seen; log it, and name it in engine.metric_in_bf16"

@@ -20,21 +20,25 @@ def judge_odds(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pa
     """A pass needs every estimate to pass, so the odds are those of the one that stands worst."""
     subject, margin = pairs[0].candidate.request.precision, settings.margin
     looks = [look for look in settings.planned_looks if look > 1]
-    estimates = []
+    estimates, under_ceiling = [], []
     for metric in (name for name, _ in EVALUATIONS.values() if pairs[0].has(name)):
         if forks:
             forked = forked_gaps(pairs, forks, metric, parity.RISK_PER_LOOK)
             estimates += [parity.paired(forked.on_line), parity.paired(forked.on_parabola)]
             estimates += [parity.paired(forked.whole)] * forked.noisy
+            under_ceiling.append(parity.paired(forked.whole))
         else:
             estimates.append(parity.paired([each.gap(metric) for each in pairs]))
     noise = max(estimates, key=lambda each: each.upper)
     sd, largest_sd, gap = noise.sd, _largest_sd(noise), max(noise.mean, 0.0)
 
     def odds(sd: float, gap: float) -> float:
-        return parity.odds_of_passing(sd, margin, looks, gap) if looks else 0.0
+        if not looks:
+            return 0.0
+        of_whole_runs = [parity.odds_of_passing(each.sd, margin, looks, gap, slack=margin) for each in under_ceiling]
+        return min([parity.odds_of_passing(sd, margin, looks, gap), *of_whole_runs])
 
-    chance, hours = odds(sd, gap), device_hours(forks or pairs)
+    chance, hours = odds(sd, gap), device_hours([*pairs, *forks])
     measured = f"over {len(pairs)} pairs the gap is {noise}, with an SD of {sd:.3f} (at most {largest_sd:.3f})"
     measured += ", by forks" * bool(forks)
     outlook = (
@@ -42,7 +46,11 @@ def judge_odds(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pa
         f"{in_percent(odds(sd, 0))} of the time with no true gap, {in_percent(chance)} with the gap measured, "
         f"and {in_percent(odds(largest_sd, gap))} if the SD is also at its largest"
     )
-    needed = pairs_for_good_odds(sd, margin - gap, parity.risk_for(settings.all_looks))
+    risk = parity.risk_for(settings.all_looks)
+    if under_ceiling:
+        needed = forked_seeds_for_good_odds(sd, max(each.sd for each in under_ceiling), margin, gap, risk)
+    else:
+        needed = pairs_for_good_odds(sd, margin - gap, risk)
     if needed is None:
         cost = f"no number of pairs up to {MOST_PAIRS} gives {GOOD_ODDS:.0%} odds: the gap is at the margin or past it"
     else:
@@ -64,7 +72,14 @@ def judge_odds(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pa
     ]
 
 
-def pairs_for_good_odds(sd: float, room: float, risk: float) -> int | None:
+def forked_seeds_for_good_odds(sd: float, whole_sd: float, margin: float, gap: float, risk: float) -> int | None:
+    """The forks, whose estimate has this `sd`, must be under the margin, and the whole runs under their ceiling."""
+    forks = pairs_for_good_odds(sd, margin - gap, risk)
+    whole = pairs_for_good_odds(whole_sd, margin - gap, risk, slack=margin)
+    return max(forks, whole) if forks and whole else None
+
+
+def pairs_for_good_odds(sd: float, room: float, risk: float, slack: float = 0.0) -> int | None:
     """The fewest pairs at which one look passes with `GOOD_ODDS`, if the true gap is `room` under the margin."""
     import numpy as np
     from scipy import stats
@@ -72,7 +87,8 @@ def pairs_for_good_odds(sd: float, room: float, risk: float) -> int | None:
     if not room > 0:
         return None
     counts = np.arange(2, MOST_PAIRS + 1)
-    shift = np.minimum(room / max(sd, 1e-12) * np.sqrt(counts), 1e4)
+    rooms = np.array([parity.ceiling(room, slack, count) for count in counts.tolist()])
+    shift = np.minimum(rooms / max(sd, 1e-12) * np.sqrt(counts), 1e4)
     enough = stats.nct.sf(stats.t.ppf(1 - risk, counts - 1), counts - 1, shift) >= GOOD_ODDS
     return int(counts[enough][0]) if enough.any() else None
 

@@ -313,7 +313,7 @@ def on_a_line(at_start, whole_noise, early_harm=0.0):
 
 
 def test_forks_decide_where_whole_runs_cannot_and_share_a_cached_trunk(run, project):
-    workers = MadeUpWorkers({"delayed": on_a_line(0.6, 0.9), "rowwise": on_a_line(1.05, 0.9)})
+    workers = MadeUpWorkers({"delayed": on_a_line(0.6, 0.3), "rowwise": on_a_line(1.05, 0.3)})
     first = run(workers, *FORKS, "recipes=[delayed]")
     parity = found(first.report, "parity")["delayed"]
     assert (first.state.name, parity.value, parity.details["runs"]) == ("Passed", pytest.approx(0.6), 3)
@@ -330,6 +330,11 @@ def test_forks_decide_where_whole_runs_cannot_and_share_a_cached_trunk(run, proj
     assert workers.calls.total() == calls
     assert run(workers, *FORKS, "recipes=[delayed,blockwise]").state.name == "Passed"
     assert (workers.trained("bf16"), workers.trained("delayed")) == (4 + 3, 12)
+
+
+def test_quiet_forks_wait_until_erratic_whole_runs_exclude_twice_the_margin(run):
+    outcome = run(MadeUpWorkers({"delayed": on_a_line(0.6, 0.9)}), *FORKS, "recipes=[delayed]")
+    assert (outcome.state.name, len(found(outcome.report, "parity")["delayed"].details["whole_gaps"])) == ("Passed", 8)
 
 
 def test_the_time_left_counts_a_whole_look_before_its_first_batch_of_seeds(run, monkeypatch):

@@ -3,6 +3,9 @@
 Each seed has three forks. Their gaps are extended back to the step at which the whole run enters FP8, in two ways: by
 the straight line through the last two, which is quiet, and by the parabola through all three, which is noisier but
 follows a bend. A pass needs both under the margin, so it does not rest on a bend being too small to detect.
+
+No fork sees harm that is done before it. So a pass also needs the whole runs surely under a ceiling, which starts at
+twice the margin. That holds whatever shape a harm has.
 """
 
 import math
@@ -19,6 +22,7 @@ from fp8gate.validation.rules.parity import GROSS_GAP_PERCENT, RISK_PER_LOOK, Es
 from fp8gate.validation.stage_names import CONVERGENCE
 
 USE_WHOLE = "parity.design=whole"
+TOO_FEW_WHOLE = "the whole runs do not yet exclude a large harm before the first fork"
 QUIET_LINE = 0.5
 """Of the whole runs' SD. A noisier line saves no seeds, and hides the bend that would show it to be too low."""
 
@@ -72,6 +76,9 @@ class ForkedGaps:
         """Whether the noise goes on after the forks, so that only the whole runs can vouch for a pass."""
         return self.estimate(self.on_line).sd > QUIET_LINE * self.estimate(self.whole).sd
 
+    def ceiling(self, margin: float) -> float:
+        return parity.ceiling(margin, slack=margin, runs=len(self.gaps))
+
     def decide(self, margin: float) -> tuple[Status, str | None]:
         """The status, and the doubt about the forks that keeps it open, if there is one."""
         whole = self.estimate(self.whole)
@@ -89,6 +96,8 @@ class ForkedGaps:
         if status is Status.PASS and self.noisy:
             sd = self.estimate(self.on_line).sd
             return Status.INCONCLUSIVE, f"the line's SD of {sd:.2g} is not well under the whole runs' {whole.sd:.2g}"
+        if status is Status.PASS and not whole.upper < self.ceiling(margin):
+            return Status.INCONCLUSIVE, TOO_FEW_WHOLE
         return status, None
 
     def _doubt(self, whole: Estimate, margin: float) -> str | None:
@@ -141,6 +150,10 @@ def judge_forks(
     }
     if status is Status.FAIL:
         message += "; the candidate is worse by more than the margin"
+    elif doubt == TOO_FEW_WHOLE:
+        advice, figures = parity.advise(whole, margin, hours_per_run, slack=margin)
+        message += f"; {doubt}: their bound must be under {forked.ceiling(margin):.3g}%; {advice}"
+        details |= figures
     elif doubt:
         message += f"; {doubt}, so the forks cannot decide: use {USE_WHOLE}"
     elif status is Status.INCONCLUSIVE:

@@ -20,6 +20,8 @@ GROSS_GAP_PERCENT = 3.0
 MOST_SEEDS = 1000
 """A gap that this many seeds would not settle is called too close to the margin."""
 SIMULATIONS = 4000
+FULL_SLACK_RUNS = 16
+"""Past these, a slack shrinks. More seeds tighten the forks' bounds, which would else let more unseen harm pass."""
 COLLAPSED_GAP_PERCENT = 100 * math.log(0.5)
 """Half the baseline's loss. No change of precision gains that much, but a leak or a wrong loss can."""
 COLLAPSED = "the candidate's loss is under half the baseline's; look for leaked targets, or runs that differ"
@@ -35,6 +37,11 @@ def gap(candidate: ArrayLike, baseline: ArrayLike) -> Floats:
 def risk_for(looks: int) -> float:
     """The risk of each look, such that extra looks add nothing to the total."""
     return RISK_PER_LOOK * min(1, PLANNED_LOOKS / looks)
+
+
+def ceiling(margin: float, slack: float, runs: int) -> float:
+    """What an upper bound must stay under, if it may be `slack` over the margin while the runs are few."""
+    return margin + slack * min(1, FULL_SLACK_RUNS / runs)
 
 
 def _t_quantile(freedom: ArrayLike, risk: float) -> Floats:
@@ -126,10 +133,13 @@ def _foreseen(estimate: Estimate, counts: Sequence[int]) -> Iterator[tuple[Float
         yield mean - reach, mean + reach
 
 
-def runs_to_settle(estimate: Estimate, margin: float) -> tuple[int | None, int | None, int | None]:
+def runs_to_settle(estimate: Estimate, margin: float, slack: float = 0.0) -> tuple[int | None, int | None, int | None]:
     """The runs in all by which the gap is settled with odds of 10%, 50% and 90%. None is over `MOST_SEEDS`."""
     counts = sorted({round(each) for each in np.geomspace(estimate.runs + 1, max(MOST_SEEDS, estimate.runs + 1))})
-    odds = [np.mean((upper < margin) | (lower > margin)) for lower, upper in _foreseen(estimate, counts)]
+    odds = [
+        np.mean((upper < ceiling(margin, slack, count)) | (lower > margin))
+        for count, (lower, upper) in zip(counts, _foreseen(estimate, counts), strict=True)
+    ]
     few, likely, many = (
         next((count for count, chance in zip(counts, odds, strict=True) if chance >= wanted), None)
         for wanted in (0.1, 0.5, 0.9)
@@ -139,22 +149,27 @@ def runs_to_settle(estimate: Estimate, margin: float) -> tuple[int | None, int |
 
 def odds_from_here(estimate: Estimate, margin: float, looks: Sequence[int]) -> float:
     """The chance that an open gap passes at one of the looks still to come, given what has been measured."""
-    return _share_passed(_foreseen(estimate, [look for look in looks if look > estimate.runs]), margin)
+    later = [look for look in looks if look > estimate.runs]
+    return _share_passed(_foreseen(estimate, later), later, margin)
 
 
-def _share_passed(bounds: Iterable[tuple[Floats, Floats]], margin: float) -> float:
+def _share_passed(
+    bounds: Iterable[tuple[Floats, Floats]], looks: Sequence[int], margin: float, slack: float = 0.0
+) -> float:
     passed, failed = np.zeros(SIMULATIONS, dtype=bool), np.zeros(SIMULATIONS, dtype=bool)
-    for lower, upper in bounds:
-        passed |= ~failed & (upper < margin)
+    for look, (lower, upper) in zip(looks, bounds, strict=True):
+        passed |= ~failed & (upper < ceiling(margin, slack, look))
         failed |= lower > margin
     return float(passed.mean())
 
 
-def advise(estimate: Estimate, margin: float, hours_per_run: float | None) -> tuple[str, dict[str, Any]]:
+def advise(
+    estimate: Estimate, margin: float, hours_per_run: float | None, slack: float = 0.0
+) -> tuple[str, dict[str, Any]]:
     """What more seeds would do for an open gap, in words and as details of its finding."""
     if not math.isfinite(estimate.sd):
         return "a gap is not finite", {"runs_to_settle": None}
-    few, likely, many = runs_to_settle(estimate, margin)
+    few, likely, many = runs_to_settle(estimate, margin, slack)
     details = {"runs_to_settle": likely, "runs_to_settle_range": [few, many]}
     if likely is None:
         return "the gap is too close to the margin for more seeds to settle it", details
@@ -168,7 +183,7 @@ def advise(estimate: Estimate, margin: float, hours_per_run: float | None) -> tu
     return advice + ", more likely as a failure" * (estimate.mean >= margin), details
 
 
-def odds_of_passing(sd: float, margin: float, looks: Sequence[int], true_gap: float = 0.0) -> float:
+def odds_of_passing(sd: float, margin: float, looks: Sequence[int], true_gap: float = 0.0, slack: float = 0.0) -> float:
     """The chance that a candidate passes at one of the looks, by simulation with normal noise."""
     gaps, risk = np.random.default_rng(0).normal(true_gap, sd, (SIMULATIONS, max(looks))), risk_for(len(looks))
 
@@ -177,7 +192,7 @@ def odds_of_passing(sd: float, margin: float, looks: Sequence[int], true_gap: fl
         reach = _t_quantile(count - 1, risk) * seen.std(axis=1, ddof=1) / math.sqrt(count)
         return seen.mean(axis=1) - reach, seen.mean(axis=1) + reach
 
-    return _share_passed(map(bounds, looks), margin)
+    return _share_passed(map(bounds, looks), looks, margin, slack)
 
 
 def judge_parity(

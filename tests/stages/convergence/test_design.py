@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.convergence import design
@@ -103,7 +104,7 @@ def test_calibration_finds_where_the_noise_ends_and_the_design_that_decides_soon
     steps = sorted({step for each in forked_configs(COMMIT) for step in design.fork_steps(each)})
 
     def gap(step):
-        return rng.normal(0.1, 0.04 if step >= (quiet_from or 500) else 1)
+        return rng.normal(0.1, 0.04 if step >= (quiet_from or 500) else 0.5)
 
     forks = [pair(seed, gap(step), step) for seed in seeds for step in steps]
     noise_end, best = judge_designs([pair(seed, gap(0)) for seed in seeds], forks, COMMIT)
@@ -119,3 +120,20 @@ def test_calibration_promises_nothing_from_a_line_that_is_too_noisy_to_pass():
     usual = [each for each in forks if each.candidate.request.fork in design.fork_steps(COMMIT)]
     assert judge_designs(pairs, forks, COMMIT)[1].details["settings"] == ["parity.design=whole"]
     assert judge_odds(pairs, COMMIT.parity, usual)[0].value == pytest.approx(np.std(signs, ddof=1))
+
+
+def test_calibration_counts_the_whole_runs_that_quiet_forks_still_need():
+    signs, steps = [1, -1] * 6, {step for each in forked_configs(COMMIT) for step in design.fork_steps(each)}
+    pairs = [pair(seed, 2 * sign) for seed, sign in enumerate(signs)]
+    forks = [pair(seed, 0.01 * sign, step) for seed, sign in enumerate(signs) for step in steps]
+    usual = [each for each in forks if each.candidate.request.fork in design.fork_steps(COMMIT)]
+    _, odds, cost = judge_odds(pairs, COMMIT.parity, usual)
+    assert odds.value < 0.5
+
+    def passes(seeds):
+        runs = np.random.default_rng(0).normal(0, 2 * np.std(signs, ddof=1), (4000, seeds))
+        upper = runs.mean(axis=1) + stats.t.ppf(1 - 0.03 / 4, seeds - 1) * stats.sem(runs, axis=1)
+        return np.mean(upper < 0.5 + 0.5 * 16 / seeds)
+
+    assert passes(cost.value) == pytest.approx(0.9, abs=0.02)
+    assert judge_designs(pairs, forks, COMMIT)[1].details["seeds"] >= cost.value

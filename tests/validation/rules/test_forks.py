@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from fp8gate.validation.findings import Status
 from fp8gate.validation.rules.forks import ForkedGaps, extended, judge_forks
@@ -92,6 +93,42 @@ def test_the_commit_profile_decides_under_the_noise_of_real_flows():
 @with_either_noise
 def test_a_harm_that_no_fork_sees_does_not_pass_at_twice_the_margin(noise, margin, looks):
     assert share(Status.PASS, np.add(HEALTHY, [2 * margin - HEALTHY[0], 0, 0, 0]), margin, looks, noise) <= 0.03
+
+
+ONLY_EARLY = np.array([1, 0, 0, 0])
+
+
+@pytest.mark.parametrize(("margin", "looks"), PROFILES)
+@pytest.mark.parametrize("whole_sd", [0.7, 2])
+def test_erratic_whole_runs_do_not_hide_a_harm_of_twice_the_margin(whole_sd, margin, looks):
+    truth, noise = HEALTHY + (2 * margin - HEALTHY[0]) * ONLY_EARLY, normal([whole_sd, *FLOW_NOISE[1:]])
+    assert share(Status.PASS, truth, margin, looks, noise, trials=1000) <= 0.03
+
+
+def test_the_looks_of_a_budget_pass_no_more_of_a_harm_that_no_fork_sees():
+    (margin, looks), noise = PROFILES[1], normal(FLOW_NOISE)
+    truth = HEALTHY + (margin - HEALTHY[0]) * ONLY_EARLY
+    usual, on_a_budget = (share(Status.PASS, truth, margin, each, noise) for each in (looks, (*looks, 64, 128)))
+    # Three standard errors of the difference between two such shares.
+    assert on_a_budget < usual + 0.085
+    assert share(Status.PASS, HEALTHY, margin, (*looks, 64, 128), noise, trials=300) > 0.85
+
+
+@pytest.mark.parametrize(("seeds", "ceiling"), [(4, 1), (16, 1), (32, 0.75), (128, 0.5625)])
+def test_whole_runs_must_be_surely_under_a_ceiling_that_falls_towards_the_margin(seeds, ceiling):
+    signs = np.tile([1, -1], seeds // 2)
+    reach = stats.t.ppf(0.99, seeds - 1) * stats.sem(signs)
+
+    def judged(upper):
+        gaps = HEALTHY + np.outer(signs, [(upper - HEALTHY[0]) / reach, 0.002, 0.001, 0.001])
+        return judge_forks(forked(gaps), 0.5, subject="x", measured="loss")
+
+    under, over = judged(ceiling - 0.001), judged(ceiling + 0.001)
+    assert (under.status, over.status) == (Status.PASS, Status.INCONCLUSIVE)
+    # Whole runs alone would have to be under the margin itself, so the cure is more seeds.
+    assert f"must be under {ceiling:.3g}%" in over.message
+    assert "parity.design" not in over.message
+    assert seeds < over.details["runs_to_settle"] < 2 * seeds
 
 
 UNDERFLOW = np.array([1.46, 0.98, 0.77, 0.54])

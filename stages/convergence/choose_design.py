@@ -1,5 +1,6 @@
 """From a calibration's forks: where a workload's noise ends, and which design decides soonest."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -24,6 +25,8 @@ class DesignOption:
     seeds: int | None
     """That give good odds; None if no number does."""
     hours: float
+    late: bool = False
+    """Whether a fork comes after its usual place."""
 
 
 def forked_configs(config: Config) -> list[Config]:
@@ -48,15 +51,16 @@ def judge_designs(pairs: Sequence[Pair], forks: Sequence[Pair], config: Config) 
         if not (forked.unseen.lower > 0 or forked.bend.lower > 0 or forked.noisy):
             gaps.append(forked.estimate(forked.on_line))
             settings = ["parity.design=forks", f"parity.forks=[{','.join(map(str, each.parity.forks))}]"]
-            options.append((settings, forked.estimate(forked.on_parabola).sd, device_hours([*pairs, *own])))
+            late = any(map(operator.gt, each.parity.forks, USUAL_FORKS))
+            options.append((settings, forked.estimate(forked.on_parabola).sd, device_hours([*pairs, *own]), late))
     # One gap for all designs, or the luck of a noisy one would choose among them.
     gap = max(min([whole, *gaps], key=lambda each: each.sd).mean, 0.0)
     priced = [_priced([USE_WHOLE], pairs_for_good_odds(whole.sd, margin - gap, risk), device_hours(pairs), config)]
-    for settings, sd, hours in options:
+    for settings, sd, hours, late in options:
         option = _priced(settings, forked_seeds_for_good_odds(sd, whole.sd, margin, gap, risk), hours, config)
         # Later forks see less, so they are offered only if they save seeds.
         if option.seeds and all(option.seeds < (earlier.seeds or 0) for earlier in priced[1:]):
-            priced.append(option)
+            priced.append(replace(option, late=late))
     return [_noise_end(subject, whole, estimates, config), _best(subject, priced, config)]
 
 
@@ -84,7 +88,7 @@ def _best(subject: str, options: Sequence[DesignOption], config: Config) -> Find
     message += f"{GOOD_ODDS:.0%} odds"
     if best is not whole and whole.seeds:
         message += f", where whole runs need {whole.seeds} and {whole.hours:.2g}"
-    if best is not whole and f"parity.forks=[{','.join(map(str, USUAL_FORKS))}]" not in best.settings:
+    if best.late:
         message += "; later forks see less early harm, so the gate's policy must allow them in latest_forks"
     details = {"settings": best.settings, "seeds": best.seeds, "hours": best.hours}
     return Finding(STAGE, "design", subject, Status.PASS, message, details=details)

@@ -156,7 +156,9 @@ def outlook(findings: Sequence[Finding], settings: ParityConfig) -> str:
     risk = parity.risk_for(settings.all_looks)
     series = (each.details.get(key) for each in still_open for key in ("gaps", "gaps_on_parabola"))
     estimate = max((parity.paired(gaps, risk) for gaps in series if gaps), key=lambda each: each.upper)
-    odds = in_percent(parity.odds_from_here(estimate, settings.margin, settings.planned_looks))
+    of_whole_runs = (parity.paired(gaps, risk) for each in measured if (gaps := each.details.get("whole_gaps")))
+    whole = max(of_whole_runs, key=lambda each: each.upper, default=None)
+    odds = in_percent(parity.odds_from_here(estimate, settings.margin, settings.planned_looks, whole))
     return f"{opening}: at a gap of {estimate}, the odds of a pass by {last} seeds are {odds}"
 
 

@@ -1,10 +1,15 @@
 """What a few pairs say of a workload: the odds of a pass, what one costs, and whether damage would be noticed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from fp8gate.conf.schema import ParityConfig
 from fp8gate.stages.convergence.judging import device_hours, forked_gaps, in_percent, judge_convergence
+from fp8gate.validation.curve import Floats
 from fp8gate.validation.findings import Finding, Status, failed, first_worst
 from fp8gate.validation.pairs import EVALUATIONS, Pair
 from fp8gate.validation.rules import parity
@@ -14,49 +19,55 @@ GOOD_ODDS = 0.9
 SD_CONFIDENCE = 0.9
 """One-sided. An SD from five pairs is so rough that the true one may be twice as large."""
 MOST_PAIRS = 1000
+COUNTS = np.arange(2, MOST_PAIRS + 1)
 
 
 def judge_odds(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pair] = ()) -> list[Finding]:
     """A pass needs every estimate to pass, so the odds are those of the one that stands worst."""
     subject, margin = pairs[0].candidate.request.precision, settings.margin
     looks = [look for look in settings.planned_looks if look > 1]
-    estimates, under_ceiling = [], []
+    estimates, of_whole_runs, doubted = [], [], False
     for metric in (name for name, _ in EVALUATIONS.values() if pairs[0].has(name)):
         if forks:
             forked = forked_gaps(pairs, forks, metric, parity.RISK_PER_LOOK)
+            of_whole_runs.append(parity.paired(forked.whole))
             estimates += [parity.paired(forked.on_line), parity.paired(forked.on_parabola)]
-            estimates += [parity.paired(forked.whole)] * forked.noisy
-            under_ceiling.append(parity.paired(forked.whole))
+            estimates += of_whole_runs[-1:] * forked.noisy
+            # A mean over the margin would keep the forks from passing, so then a weaker sign is enough.
+            risk = 1 - GOOD_ODDS if of_whole_runs[-1].mean >= margin else parity.RISK_PER_LOOK
+            doubted |= replace(forked.unseen, risk=risk).lower > 0
         else:
             estimates.append(parity.paired([each.gap(metric) for each in pairs]))
-    noise = max(estimates, key=lambda each: each.upper)
+    # Whole runs are the measure of the gap once they contradict the forks.
+    noise = max(of_whole_runs if doubted else estimates, key=lambda each: each.upper)
+    whole = None if doubted else max(of_whole_runs, key=lambda each: each.sd, default=None)
     sd, largest_sd, gap = noise.sd, _largest_sd(noise), max(noise.mean, 0.0)
 
-    def odds(sd: float, gap: float) -> float:
-        if not looks:
-            return 0.0
-        of_whole_runs = [parity.odds_of_passing(each.sd, margin, looks, gap, slack=margin) for each in under_ceiling]
-        return min([parity.odds_of_passing(sd, margin, looks, gap), *of_whole_runs])
+    def odds(gap: float, sd_of: Callable[[parity.Estimate], float] = lambda each: each.sd) -> float:
+        beside = (gap, sd_of(whole)) if whole else None
+        return parity.odds_of_passing(sd_of(noise), margin, looks, gap, beside) if looks else 0.0
 
-    chance, hours = odds(sd, gap), device_hours([*pairs, *forks])
+    chance, hours = odds(gap), device_hours([*pairs, *forks])
+    chances = {"no_gap": odds(0), "largest_sd": odds(gap, _largest_sd)}
     measured = f"over {len(pairs)} pairs the gap is {noise}, with an SD of {sd:.3f} (at most {largest_sd:.3f})"
-    measured += ", by forks" * bool(forks)
+    measured += f", by forks; the whole runs' SD is {whole.sd:.3f}" if whole else ""
+    measured += ", by whole runs, which end above the forks" * doubted
     outlook = (
         f"at a margin of {margin:g}% and up to {settings.planned_looks[-1]} pairs, a healthy candidate passes "
-        f"{in_percent(odds(sd, 0))} of the time with no true gap, {in_percent(chance)} with the gap measured, "
-        f"and {in_percent(odds(largest_sd, gap))} if the SD is also at its largest"
+        f"{in_percent(chances['no_gap'])} of the time with no true gap, {in_percent(chance)} with the gap measured, "
+        f"and {in_percent(chances['largest_sd'])} if the SD is also at its largest"
     )
     risk = parity.risk_for(settings.all_looks)
-    if under_ceiling:
-        needed = forked_seeds_for_good_odds(sd, max(each.sd for each in under_ceiling), margin, gap, risk)
+    if whole:
+        needed = forked_seeds_for_good_odds(sd, whole.sd, margin, gap, risk)
     else:
         needed = pairs_for_good_odds(sd, margin - gap, risk)
     if needed is None:
-        cost = f"no number of pairs up to {MOST_PAIRS} gives {GOOD_ODDS:.0%} odds: the gap is at the margin or past it"
+        why = "is at the margin or past it" if gap >= margin else "is too near the margin for this noise"
+        cost = f"no number of pairs up to {MOST_PAIRS} gives {GOOD_ODDS:.0%} odds: the gap {why}"
     else:
         cost = f"{needed} pairs give {GOOD_ODDS:.0%} odds, and take {needed * hours:.2g} device-hours"
     enough = Status.PASS if chance >= GOOD_ODDS else Status.WARN
-    chances = {"no_gap": odds(sd, 0), "largest_sd": odds(largest_sd, gap)}
     return [
         Finding(STAGE, "noise", subject, Status.PASS, measured, sd, details={"gap": noise.mean, "largest": largest_sd}),
         Finding(STAGE, "odds", subject, enough, outlook, chance, GOOD_ODDS, details=chances),
@@ -72,25 +83,28 @@ def judge_odds(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pa
     ]
 
 
-def forked_seeds_for_good_odds(sd: float, whole_sd: float, margin: float, gap: float, risk: float) -> int | None:
-    """The forks, whose estimate has this `sd`, must be under the margin, and the whole runs under their ceiling."""
-    forks = pairs_for_good_odds(sd, margin - gap, risk)
-    whole = pairs_for_good_odds(whole_sd, margin - gap, risk, slack=margin)
-    return max(forks, whole) if forks and whole else None
-
-
-def pairs_for_good_odds(sd: float, room: float, risk: float, slack: float = 0.0) -> int | None:
+def pairs_for_good_odds(sd: float, room: float, risk: float) -> int | None:
     """The fewest pairs at which one look passes with `GOOD_ODDS`, if the true gap is `room` under the margin."""
-    import numpy as np
+    return _fewest(_odds_by_count(sd, room, risk))
+
+
+def forked_seeds_for_good_odds(sd: float, whole_sd: float, margin: float, gap: float, risk: float) -> int | None:
+    """Likewise for forks whose estimate has this `sd`, while the whole runs must be under their ceiling."""
+    rooms = [parity.ceiling(margin, count) - gap for count in COUNTS.tolist()]
+    # At a risk of a half, the bound is the mean, which must be under the margin itself.
+    whole = np.minimum(_odds_by_count(whole_sd, rooms, risk), _odds_by_count(whole_sd, margin - gap, 0.5))
+    return _fewest(_odds_by_count(sd, margin - gap, risk) * whole)
+
+
+def _odds_by_count(sd: float, room: ArrayLike, risk: float) -> Floats:
     from scipy import stats
 
-    if not room > 0:
-        return None
-    counts = np.arange(2, MOST_PAIRS + 1)
-    rooms = np.array([parity.ceiling(room, slack, count) for count in counts.tolist()])
-    shift = np.minimum(rooms / max(sd, 1e-12) * np.sqrt(counts), 1e4)
-    enough = stats.nct.sf(stats.t.ppf(1 - risk, counts - 1), counts - 1, shift) >= GOOD_ODDS
-    return int(counts[enough][0]) if enough.any() else None
+    shift = np.clip(np.divide(room, max(sd, 1e-12)) * np.sqrt(COUNTS), 0, 1e4)
+    return np.asarray(stats.nct.sf(stats.t.ppf(1 - risk, COUNTS - 1), COUNTS - 1, shift))
+
+
+def _fewest(odds: Floats) -> int | None:
+    return next(iter(COUNTS[odds >= GOOD_ODDS].tolist()), None)
 
 
 def judge_control(pairs: Sequence[Pair], settings: ParityConfig) -> list[Finding]:

@@ -59,7 +59,8 @@ def gaps(outcome: Outcome) -> Iterator[Markup]:
         yield _note(
             "A fork leaves its seed's BF16 run at that step, and ends in FP8. Faint lines are seeds, and dots their "
             "means. The hollow dot is the mean of the whole runs. The dashed lines are the line through the last two "
-            "forks and the parabola through all three: at their left end, both must be surely under the margin."
+            "forks and the parabola through all three: at their left end, both must be surely under the margin. "
+            "The whole runs must be surely under a ceiling of at most twice the margin."
         )
         colours = _colours(outcome)
         yield tag("div", *(_forks(each, colours.get(each.subject, NEUTRAL)) for each in forked), class_="pair")

@@ -23,6 +23,7 @@ from fp8gate.validation.stage_names import CONVERGENCE
 
 USE_WHOLE = "parity.design=whole"
 TOO_FEW_WHOLE = "the whole runs do not yet exclude a large harm before the first fork"
+WHOLE_OVER = "the whole runs' mean is over the margin"
 QUIET_LINE = 0.5
 """Of the whole runs' SD. A noisier line saves no seeds, and hides the bend that would show it to be too low."""
 
@@ -76,9 +77,6 @@ class ForkedGaps:
         """Whether the noise goes on after the forks, so that only the whole runs can vouch for a pass."""
         return self.estimate(self.on_line).sd > QUIET_LINE * self.estimate(self.whole).sd
 
-    def ceiling(self, margin: float) -> float:
-        return parity.ceiling(margin, slack=margin, runs=len(self.gaps))
-
     def decide(self, margin: float) -> tuple[Status, str | None]:
         """The status, and the doubt about the forks that keeps it open, if there is one."""
         whole = self.estimate(self.whole)
@@ -96,19 +94,17 @@ class ForkedGaps:
         if status is Status.PASS and self.noisy:
             sd = self.estimate(self.on_line).sd
             return Status.INCONCLUSIVE, f"the line's SD of {sd:.2g} is not well under the whole runs' {whole.sd:.2g}"
-        if status is Status.PASS and not whole.upper < self.ceiling(margin):
+        if status is Status.PASS and not whole.upper < parity.ceiling(margin, len(self.gaps)):
             return Status.INCONCLUSIVE, TOO_FEW_WHOLE
         return status, None
 
     def _doubt(self, whole: Estimate, margin: float) -> str | None:
-        if not whole.mean < margin:
-            return "the whole runs' mean is over the margin"
         if self.unseen.lower > 0:
             return f"the whole runs end {self.unseen.mean:.3f} above what the forks predict"
         # A curve that is seen to bend may bend further before the first fork, so the bend counts twice.
         if self.bend.lower > 0 and not self.estimate(2 * self.on_parabola - self.on_line).upper < margin:
             return f"the gap grows faster than a line towards the start, by {self.bend.mean:.3f}"
-        return None
+        return None if whole.mean < margin else WHOLE_OVER
 
 
 def judge_forks(
@@ -150,14 +146,13 @@ def judge_forks(
     }
     if status is Status.FAIL:
         message += "; the candidate is worse by more than the margin"
-    elif doubt == TOO_FEW_WHOLE:
-        advice, figures = parity.advise(whole, margin, hours_per_run, slack=margin)
-        message += f"; {doubt}: their bound must be under {forked.ceiling(margin):.3g}%; {advice}"
-        details |= figures
-    elif doubt:
+    # Those two may be the whole runs' noise, which a verdict on whole runs alone would only feel more.
+    elif doubt not in (None, TOO_FEW_WHOLE, WHOLE_OVER):
         message += f"; {doubt}, so the forks cannot decide: use {USE_WHOLE}"
     elif status is Status.INCONCLUSIVE:
-        advice, figures = parity.advise(binding, margin, hours_per_run)
+        if doubt:
+            message += f"; {doubt}, and a pass needs their bound under {parity.ceiling(margin, line.runs):.3g}%"
+        advice, figures = parity.advise(binding, margin, hours_per_run, whole)
         message, details = f"{message}; {advice}", details | figures
         if binding.sd > whole.sd:
             message += f"; forks are no quieter than whole runs here, so see `fp8gate calibrate` or use {USE_WHOLE}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fp8gate.validation.curve import Floats
 from fp8gate.validation.findings import Finding, Status
@@ -20,12 +20,16 @@ GROSS_GAP_PERCENT = 3.0
 MOST_SEEDS = 1000
 """A gap that this many seeds would not settle is called too close to the margin."""
 SIMULATIONS = 4000
-FULL_SLACK_RUNS = 16
-"""Past these, a slack shrinks. More seeds tighten the forks' bounds, which would else let more unseen harm pass."""
+CEILING_FALLS_AFTER = 16
+"""Seeds. More of them tighten the forks' bounds, which under a level ceiling would let more unseen harm pass."""
 COLLAPSED_GAP_PERCENT = 100 * math.log(0.5)
 """Half the baseline's loss. No change of precision gains that much, but a leak or a wrong loss can."""
 COLLAPSED = "the candidate's loss is under half the baseline's; look for leaked targets, or runs that differ"
 MUCH_BETTER = "the candidate is better by more than the margin, so check that the arms differ in precision only"
+
+Bounds = tuple[Floats, Floats]
+"""Lower and upper, of each simulation."""
+Flags = NDArray[np.bool_]
 
 
 def gap(candidate: ArrayLike, baseline: ArrayLike) -> Floats:
@@ -39,9 +43,9 @@ def risk_for(looks: int) -> float:
     return RISK_PER_LOOK * min(1, PLANNED_LOOKS / looks)
 
 
-def ceiling(margin: float, slack: float, runs: int) -> float:
-    """What an upper bound must stay under, if it may be `slack` over the margin while the runs are few."""
-    return margin + slack * min(1, FULL_SLACK_RUNS / runs)
+def ceiling(margin: float, seeds: int) -> float:
+    """What the whole runs must surely be under, for a pass on the forks of this many seeds."""
+    return margin * (1 + min(1, CEILING_FALLS_AFTER / seeds))
 
 
 def _t_quantile(freedom: ArrayLike, risk: float) -> Floats:
@@ -115,15 +119,17 @@ def welch(
     return Estimate(difference, math.sqrt(sum(of_means)), freedom, runs, risk)
 
 
-def _foreseen(estimate: Estimate, counts: Sequence[int]) -> Iterator[tuple[Floats, Floats]]:
+def _foreseen(estimate: Estimate, counts: Sequence[int], forks: Estimate | None = None) -> Iterator[Bounds]:
     """Simulated lower and upper bounds at each of these rising counts, as more runs join those already seen.
 
-    Each simulation draws its own true gap and SD from what the runs so far leave possible.
+    Each simulation draws its own true gap and SD from what the runs so far leave possible. For whole runs, the
+    true gap is drawn from their `forks`, which know it better.
     """
-    random, seen = np.random.default_rng(0), estimate.runs
+    random, seen = np.random.default_rng(1 if forks else 0), estimate.runs
     squares = np.full(SIMULATIONS, estimate.sd**2 * (seen - 1))
     sd = np.sqrt(squares / random.chisquare(seen - 1, SIMULATIONS))
-    truth, mean = random.normal(estimate.mean, sd / math.sqrt(seen)), np.full(SIMULATIONS, estimate.mean)
+    centre, error = (forks.mean, forks.standard_error) if forks else (estimate.mean, sd / math.sqrt(seen))
+    truth, mean = random.normal(centre, error, SIMULATIONS), np.full(SIMULATIONS, estimate.mean)
     for count in counts:
         new = count - seen
         step = random.normal(truth, sd / math.sqrt(new)) - mean
@@ -133,13 +139,35 @@ def _foreseen(estimate: Estimate, counts: Sequence[int]) -> Iterator[tuple[Float
         yield mean - reach, mean + reach
 
 
-def runs_to_settle(estimate: Estimate, margin: float, slack: float = 0.0) -> tuple[int | None, int | None, int | None]:
-    """The runs in all by which the gap is settled with odds of 10%, 50% and 90%. None is over `MOST_SEEDS`."""
+def _outcomes(
+    margin: float, counts: Sequence[int], bounds: Iterable[Bounds], of_whole_runs: Iterable[Bounds] | None
+) -> Iterator[tuple[Flags, Flags]]:
+    """At each count, the simulations that would pass and those that would fail."""
+    whole = iter(of_whole_runs or ())
+    for count, (lower, upper) in zip(counts, bounds, strict=True):
+        passes, fails = upper < margin, lower > margin
+        if of_whole_runs is not None:
+            lower, upper = next(whole)
+            passes &= (upper < ceiling(margin, count)) & ((lower + upper) / 2 < margin)
+            fails |= lower > margin
+        yield passes, fails
+
+
+def _outlook(
+    estimate: Estimate, margin: float, counts: Sequence[int], whole: Estimate | None
+) -> Iterator[tuple[Flags, Flags]]:
+    return _outcomes(margin, counts, _foreseen(estimate, counts), _foreseen(whole, counts, estimate) if whole else None)
+
+
+def runs_to_settle(
+    estimate: Estimate, margin: float, whole: Estimate | None = None
+) -> tuple[int | None, int | None, int | None]:
+    """The runs in all by which the gap is settled with odds of 10%, 50% and 90%. None is over `MOST_SEEDS`.
+
+    Here and below, `whole` is given if the estimate is from forks: those runs must get under their `ceiling` too.
+    """
     counts = sorted({round(each) for each in np.geomspace(estimate.runs + 1, max(MOST_SEEDS, estimate.runs + 1))})
-    odds = [
-        np.mean((upper < ceiling(margin, slack, count)) | (lower > margin))
-        for count, (lower, upper) in zip(counts, _foreseen(estimate, counts), strict=True)
-    ]
+    odds = [np.mean(passes | fails) for passes, fails in _outlook(estimate, margin, counts, whole)]
     few, likely, many = (
         next((count for count, chance in zip(counts, odds, strict=True) if chance >= wanted), None)
         for wanted in (0.1, 0.5, 0.9)
@@ -147,52 +175,54 @@ def runs_to_settle(estimate: Estimate, margin: float, slack: float = 0.0) -> tup
     return few, likely, many
 
 
-def odds_from_here(estimate: Estimate, margin: float, looks: Sequence[int]) -> float:
+def odds_from_here(estimate: Estimate, margin: float, looks: Sequence[int], whole: Estimate | None = None) -> float:
     """The chance that an open gap passes at one of the looks still to come, given what has been measured."""
-    later = [look for look in looks if look > estimate.runs]
-    return _share_passed(_foreseen(estimate, later), later, margin)
+    return _share_passed(_outlook(estimate, margin, [look for look in looks if look > estimate.runs], whole))
 
 
-def _share_passed(
-    bounds: Iterable[tuple[Floats, Floats]], looks: Sequence[int], margin: float, slack: float = 0.0
-) -> float:
+def _share_passed(outcomes: Iterable[tuple[Flags, Flags]]) -> float:
     passed, failed = np.zeros(SIMULATIONS, dtype=bool), np.zeros(SIMULATIONS, dtype=bool)
-    for look, (lower, upper) in zip(looks, bounds, strict=True):
-        passed |= ~failed & (upper < ceiling(margin, slack, look))
-        failed |= lower > margin
+    for passes, fails in outcomes:
+        passed |= ~failed & passes
+        failed |= fails
     return float(passed.mean())
 
 
 def advise(
-    estimate: Estimate, margin: float, hours_per_run: float | None, slack: float = 0.0
+    estimate: Estimate, margin: float, hours_per_run: float | None, whole: Estimate | None = None
 ) -> tuple[str, dict[str, Any]]:
     """What more seeds would do for an open gap, in words and as details of its finding."""
-    if not math.isfinite(estimate.sd):
+    if not math.isfinite(estimate.sd + (whole.sd if whole else 0)):
         return "a gap is not finite", {"runs_to_settle": None}
-    few, likely, many = runs_to_settle(estimate, margin, slack)
+    few, likely, many = runs_to_settle(estimate, margin, whole)
     details = {"runs_to_settle": likely, "runs_to_settle_range": [few, many]}
     if likely is None:
         return "the gap is too close to the margin for more seeds to settle it", details
     if estimate.mean >= margin and estimate.lower > 0:
         return "the gap is real and its mean is over the margin, so more seeds will most likely fail it", details
     most = f"{many}" if many else f"over {MOST_SEEDS:,}"
-    advice = f"at an SD of {estimate.sd:.2g}, between {few} and {most} seeds in all would settle it, and {likely} have "
-    advice += "even odds"
+    noise = f"{estimate.sd:.2g}" + (f" by forks and {whole.sd:.2g} in whole runs" if whole else "")
+    advice = f"at an SD of {noise}, between {few} and {most} seeds in all would settle it, and {likely} have even odds"
     if hours_per_run is not None:
         advice += f" ({(likely - estimate.runs) * hours_per_run:.2g} more device-hours)"
     return advice + ", more likely as a failure" * (estimate.mean >= margin), details
 
 
-def odds_of_passing(sd: float, margin: float, looks: Sequence[int], true_gap: float = 0.0, slack: float = 0.0) -> float:
-    """The chance that a candidate passes at one of the looks, by simulation with normal noise."""
-    gaps, risk = np.random.default_rng(0).normal(true_gap, sd, (SIMULATIONS, max(looks))), risk_for(len(looks))
+def odds_of_passing(
+    sd: float, margin: float, looks: Sequence[int], true_gap: float = 0.0, whole: tuple[float, float] | None = None
+) -> float:
+    """The chance of a pass at one of the looks, by simulation with normal noise. `whole` is a true gap and an SD."""
+    random, risk = np.random.default_rng(0), risk_for(len(looks))
 
-    def bounds(count: int) -> tuple[Floats, Floats]:
-        seen = gaps[:, :count]
-        reach = _t_quantile(count - 1, risk) * seen.std(axis=1, ddof=1) / math.sqrt(count)
-        return seen.mean(axis=1) - reach, seen.mean(axis=1) + reach
+    def bounds(mean: float, sd: float) -> list[Bounds]:
+        gaps, found = random.normal(mean, sd, (SIMULATIONS, max(looks))), []
+        for count in looks:
+            seen = gaps[:, :count]
+            reach = _t_quantile(count - 1, risk) * seen.std(axis=1, ddof=1) / math.sqrt(count)
+            found.append((seen.mean(axis=1) - reach, seen.mean(axis=1) + reach))
+        return found
 
-    return _share_passed(map(bounds, looks), looks, margin, slack)
+    return _share_passed(_outcomes(margin, looks, bounds(true_gap, sd), bounds(*whole) if whole else None))
 
 
 def judge_parity(

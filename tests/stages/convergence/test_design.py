@@ -9,7 +9,7 @@ from fp8gate.pipelines.settings import load_config
 from fp8gate.stages.convergence import design
 from fp8gate.stages.convergence.choose_design import forked_configs, judge_designs
 from fp8gate.stages.convergence.judging import judge_convergence, judge_resumed
-from fp8gate.stages.convergence.odds import judge_odds
+from fp8gate.stages.convergence.odds import forked_seeds_for_good_odds, judge_odds
 from fp8gate.stages.training.engines.command.arguments import command_line, forking_arguments, values_for
 from fp8gate.stages.training.engines.protocol import ArmJob
 from fp8gate.validation.arms import Arm, Request, fork_at
@@ -128,7 +128,7 @@ def test_calibration_counts_the_whole_runs_that_quiet_forks_still_need():
     forks = [pair(seed, 0.01 * sign, step) for seed, sign in enumerate(signs) for step in steps]
     usual = [each for each in forks if each.candidate.request.fork in design.fork_steps(COMMIT)]
     _, odds, cost = judge_odds(pairs, COMMIT.parity, usual)
-    assert odds.value < 0.5
+    assert odds.details["largest_sd"] < odds.value < 0.5
 
     def passes(seeds):
         runs = np.random.default_rng(0).normal(0, 2 * np.std(signs, ddof=1), (4000, seeds))
@@ -137,3 +137,25 @@ def test_calibration_counts_the_whole_runs_that_quiet_forks_still_need():
 
     assert passes(cost.value) == pytest.approx(0.9, abs=0.02)
     assert judge_designs(pairs, forks, COMMIT)[1].details["seeds"] >= cost.value
+
+
+def test_calibration_promises_nothing_if_the_whole_runs_are_over_the_margin():
+    signs = [1, -1] * 6
+    pairs = [pair(seed, 0.76 + 0.7 * sign) for seed, sign in enumerate(signs)]
+    forks = [pair(seed, 0.01 * sign, at) for seed, sign in enumerate(signs) for at in design.fork_steps(COMMIT)]
+    noise, odds, cost = judge_odds(pairs, COMMIT.parity, forks)
+    assert (noise.details["gap"], odds.value < 0.01, cost.value) == (pytest.approx(0.76), True, None)
+
+
+def test_the_seeds_for_good_odds_suit_the_forks_and_a_ceiling_that_has_fallen_by_then():
+    rng, seeds = np.random.default_rng(0), forked_seeds_for_good_odds(0.2, 0.5, margin=0.5, gap=0.4, risk=0.01)
+    forks, whole = (rng.normal(0.4, sd, (4000, seeds)) for sd in (0.2, 0.5))
+    upper = [runs.mean(axis=1) + stats.t.ppf(0.99, seeds - 1) * stats.sem(runs, axis=1) for runs in (forks, whole)]
+    assert np.mean((upper[0] < 0.5) & (upper[1] < 0.5 + 8 / seeds)) == pytest.approx(0.9, abs=0.02)
+
+
+def test_calibration_keeps_the_forks_gap_if_noise_explains_a_mean_over_the_margin():
+    signs = [1, -1] * 2
+    pairs = [pair(seed, 0.55 + sign) for seed, sign in enumerate(signs)]
+    forks = [pair(seed, 0.01 * sign, at) for seed, sign in enumerate(signs) for at in design.fork_steps(COMMIT)]
+    assert judge_odds(pairs, COMMIT.parity, forks)[0].details["gap"] == pytest.approx(0, abs=1e-9)

@@ -126,9 +126,25 @@ def test_whole_runs_must_be_surely_under_a_ceiling_that_falls_towards_the_margin
     under, over = judged(ceiling - 0.001), judged(ceiling + 0.001)
     assert (under.status, over.status) == (Status.PASS, Status.INCONCLUSIVE)
     # Whole runs alone would have to be under the margin itself, so the cure is more seeds.
-    assert f"must be under {ceiling:.3g}%" in over.message
+    assert f"their bound under {ceiling:.3g}%" in over.message
     assert "parity.design" not in over.message
     assert seeds < over.details["runs_to_settle"] < 2 * seeds
+
+
+def test_the_seeds_that_would_settle_open_forks_count_the_erratic_whole_runs_too():
+    rng, settled = np.random.default_rng(0), []
+    while len(settled) < 40:
+        gaps = HEALTHY + normal([1, *FLOW_NOISE[1:]])(rng, 1000)
+        finding = judge_forks(forked(gaps[:16]), 0.25, subject="x", measured="loss")
+        if count := finding.details.get("runs_to_settle"):
+            settled.append(forked(gaps[:count]).decide(0.25)[0] is not Status.INCONCLUSIVE)
+    assert 0.3 <= np.mean(settled) <= 0.7
+
+
+def test_a_mean_that_noise_may_have_put_over_the_margin_asks_for_seeds_and_not_for_whole_runs():
+    finding = judge_forks(forked(HEALTHY + 0.4 * ONLY_EARLY + QUIET), 0.5, subject="x", measured="loss")
+    assert (finding.status, "parity.design" in finding.message) == (Status.INCONCLUSIVE, False)
+    assert finding.details["runs_to_settle"] > 5
 
 
 UNDERFLOW = np.array([1.46, 0.98, 0.77, 0.54])

@@ -44,8 +44,8 @@ def judge_odds(pairs: Sequence[Pair], settings: ParityConfig, forks: Sequence[Pa
     sd, largest_sd, gap = noise.sd, _largest_sd(noise), max(noise.mean, 0.0)
 
     def odds(gap: float, sd_of: Callable[[parity.Estimate], float] = lambda each: each.sd) -> float:
-        beside = (gap, sd_of(whole)) if whole else None
-        return parity.odds_of_passing(sd_of(noise), margin, looks, gap, beside) if looks else 0.0
+        whole_sd = sd_of(whole) if whole else None
+        return parity.odds_of_passing(sd_of(noise), margin, looks, gap, whole_sd) if looks else 0.0
 
     chance, hours = odds(gap), device_hours([*pairs, *forks])
     chances = {"no_gap": odds(0), "largest_sd": odds(gap, _largest_sd)}

@@ -209,20 +209,20 @@ def advise(
 
 
 def odds_of_passing(
-    sd: float, margin: float, looks: Sequence[int], true_gap: float = 0.0, whole: tuple[float, float] | None = None
+    sd: float, margin: float, looks: Sequence[int], true_gap: float = 0.0, whole_sd: float | None = None
 ) -> float:
-    """The chance of a pass at one of the looks, by simulation with normal noise. `whole` is a true gap and an SD."""
+    """The chance of a pass at one of the looks, by simulation with normal noise. `whole_sd` is for forks."""
     random, risk = np.random.default_rng(0), risk_for(len(looks))
 
-    def bounds(mean: float, sd: float) -> list[Bounds]:
-        gaps, found = random.normal(mean, sd, (SIMULATIONS, max(looks))), []
+    def bounds(sd: float) -> list[Bounds]:
+        gaps, found = random.normal(true_gap, sd, (SIMULATIONS, max(looks))), []
         for count in looks:
             seen = gaps[:, :count]
             reach = _t_quantile(count - 1, risk) * seen.std(axis=1, ddof=1) / math.sqrt(count)
             found.append((seen.mean(axis=1) - reach, seen.mean(axis=1) + reach))
         return found
 
-    return _share_passed(_outcomes(margin, looks, bounds(true_gap, sd), bounds(*whole) if whole else None))
+    return _share_passed(_outcomes(margin, looks, bounds(sd), None if whole_sd is None else bounds(whole_sd)))
 
 
 def judge_parity(
